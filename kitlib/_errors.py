@@ -1,0 +1,34 @@
+"""The errors and warnings that users see, and the wording they share."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+class KitError(Exception):
+    """The base of every error that a user's input can cause. It names the cause and the remedy."""
+
+
+class KitWarning(UserWarning):
+    """Something the user should know, which does not stop the work."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, KitWarning, stacklevel=3)
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """Name the first few items.
+
+    >>> some(range(8), limit=3)
+    '0, 1, 2 and 5 more'
+    """
+    rest = iter(items)
+    shown = ", ".join(str(item) for item in islice(rest, limit))
+    hidden = sum(1 for _ in rest)
+    return f"{shown} and {hidden:,} more" if hidden else shown
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(value == choice for choice in choices):
+        raise KitError(f"{name}={value!r} is not valid. Choose from: {', '.join(map(repr, choices))}.")

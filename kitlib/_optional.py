@@ -1,0 +1,42 @@
+"""Importing the libraries that are large, or that a platform may lack."""
+
+import importlib
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from kitlib._errors import KitError
+
+# tensorflow-cpu is enough to read records, and 2.20 leaves the platforms' h5py alone.
+_INSTALL_NAMES = {"tensorflow": "tensorflow-cpu==2.20.0", "huggingface_hub": "huggingface-hub"}
+
+
+def require(module: str, purpose: str) -> Any:
+    """Import `module`, or raise a KitError with the command that installs it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise KitError(
+            f"{purpose} needs {package}, which is not installed. "
+            f"Install it with: pip install {_INSTALL_NAMES.get(package, package)}"
+        ) from error
+
+
+def prefer_jax_backend() -> None:
+    """Keras fixes its backend when first imported, and importing TensorFlow can import it."""
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "jax"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+def tensorflow() -> Any:
+    """TensorFlow, for records and tf.data only: it sees no GPU, so it takes none of JAX's memory."""
+    prefer_jax_backend()
+    tf = require("tensorflow", "Working with TFRecords")
+    with suppress(RuntimeError):  # The user's own code has already started TensorFlow's devices.
+        tf.config.set_visible_devices([], "GPU")
+    return tf

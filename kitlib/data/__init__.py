@@ -1,0 +1,1 @@
+"""Tables, folds, images, records and the audit."""

@@ -1,0 +1,1 @@
+"""The machine: hardware, batch arithmetic, the clock and Kaggle."""

@@ -1,0 +1,1 @@
+"""Metrics, ensembles and submissions, with NumPy, pandas and scikit-learn only."""

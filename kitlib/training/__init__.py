@@ -1,0 +1,1 @@
+"""From records and a Config to a Run."""
