@@ -1,0 +1,102 @@
+"""The layers that the backbones share. Importing this module lets Keras load a saved backbone."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kitlib.training.backbones.depthwise import depthwise_conv
+
+Tensor = Any
+Scaling = tuple[Sequence[float], Sequence[float]]
+"""A mean and a standard deviation for each colour, in pixel values of 0 to 255."""
+
+IMAGENET_SCALING: Scaling = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+
+_serializable = keras.saving.register_keras_serializable(package="kitlib")
+
+
+@_serializable
+class Normal(keras.initializers.Initializer):
+    """Normal draws, by default with He's fan-out deviation, which follow `keras.utils.set_random_seed`.
+
+    NumPy draws them, because JAX would compile a program for every shape.
+    """
+
+    def __init__(self, deviation: float | None = None) -> None:
+        self.deviation = deviation
+
+    def __call__(self, shape: Sequence[int], dtype: str | None = None) -> np.ndarray:
+        deviation = self.deviation or math.sqrt(2 / (math.prod(shape[:-2]) * shape[-1]))
+        draws = np.random.default_rng(random.getrandbits(64)).standard_normal(shape, dtype=np.float32)
+        return (draws * deviation).astype(dtype or "float32", copy=False)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"deviation": self.deviation}
+
+
+@_serializable
+class InputScaling(keras.layers.Layer):
+    """(pixels - mean) / deviation. Both are weights, so they travel with the weights that expect them."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        self.mean, self.deviation = (
+            self.add_weight(name=name, shape=(3,), initializer="zeros", trainable=False, autocast=False)
+            for name in ("mean", "deviation")
+        )
+        self.set_weights([np.array(values, "float32") for values in IMAGENET_SCALING])
+
+    def call(self, images: Tensor) -> Tensor:
+        return keras.ops.cast((images - self.mean) / self.deviation, self.compute_dtype)
+
+    def compute_output_spec(self, images: Tensor) -> Tensor:
+        return keras.KerasTensor(images.shape, self.compute_dtype)
+
+
+@_serializable
+class Depthwise(keras.layers.Layer):
+    """Keras's `DepthwiseConv2D` with "same" padding, but quick on a CPU too."""
+
+    def __init__(self, kernel_size: int, stride: int = 1, use_bias: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kernel_size, self.stride, self.use_bias = kernel_size, stride, use_bias
+
+    def build(self, input_shape: Sequence[int]) -> None:
+        shape = (self.kernel_size, self.kernel_size, input_shape[-1], 1)
+        self.kernel = self.add_weight(name="kernel", shape=shape, initializer=Normal())
+        if self.use_bias:
+            self.bias = self.add_weight(name="bias", shape=shape[2:3], initializer="zeros")
+
+    def call(self, x: Tensor) -> Tensor:
+        x = depthwise_conv(x, keras.ops.cast(self.kernel, x.dtype)[..., 0], self.stride)
+        return x + self.bias if self.use_bias else x
+
+    def compute_output_shape(self, input_shape: Sequence[int]) -> tuple[int, ...]:
+        batch, height, width, channels = input_shape
+        return batch, math.ceil(height / self.stride), math.ceil(width / self.stride), channels
+
+
+@_serializable
+class LayerScale(keras.layers.Layer):
+    """A learned factor for each channel. It starts near 0, so a residual block starts as the identity."""
+
+    def build(self, input_shape: Sequence[int]) -> None:
+        start = keras.initializers.Constant(1e-6)
+        self.gamma = self.add_weight(name="gamma", shape=input_shape[-1:], initializer=start)
+
+    def call(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+    def compute_output_shape(self, input_shape: Sequence[int]) -> Sequence[int]:
+        return input_shape
+
+
+def conv(x: Tensor, channels: int, kernel: int, stride: int = 1, *, name: str, **options: Any) -> Tensor:
+    options = {"padding": "same", "use_bias": False, "kernel_initializer": Normal(), **options}
+    return keras.layers.Conv2D(channels, kernel, stride, name=name, **options)(x)
