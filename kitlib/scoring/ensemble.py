@@ -1,0 +1,69 @@
+"""Averaging predictions as they are, as ranks or as logits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from kitlib._errors import KitError, check_choice
+
+ENSEMBLES = ("mean", "rank", "logit")
+_EDGE = 1e-15
+
+
+def combine(
+    predictions: Sequence[np.ndarray], method: str = "mean", weights: ArrayLike | None = None
+) -> np.ndarray:
+    """The weighted average of [n, k] predictions for the same rows. The weights need not sum to 1.
+
+    >>> combine([np.array([[0.1], [0.2]]), np.array([[0.9], [0.3]])], "rank", [3, 1]).tolist()
+    [[0.375], [0.625]]
+    """
+    check_choice("method", method, ENSEMBLES)
+    shares = np.ones(len(predictions)) if weights is None else np.asarray(weights, dtype="float64")
+    if shares.shape != (len(predictions),) or not 0 < shares.sum() < np.inf or (shares < 0).any():
+        raise KitError(
+            f"{len(predictions)} predictions cannot be averaged with the weights {shares.tolist()}. "
+            "Give each a weight of 0 or more, and at least one a weight above 0."
+        )
+    average = np.average([transform(pred, method) for pred in predictions], axis=0, weights=shares)
+    return restore(average, method, one_class=all(map(sums_to_one, predictions)))
+
+
+def transform(pred: np.ndarray, method: str, folds: np.ndarray | None = None) -> np.ndarray:
+    """Predictions on the scale where `method` averages them."""
+    pred = np.asarray(pred, dtype="float64")
+    if method == "rank":
+        return ranks(pred, folds)
+    if method == "mean":
+        return pred
+    if ((pred < 0) | (pred > 1)).any():
+        raise KitError(
+            f"A logit mean needs probabilities, but the predictions run from {pred.min():g} to "
+            f'{pred.max():g}. Use "rank" or "mean".'
+        )
+    pred = pred.clip(_EDGE, 1 - _EDGE)
+    return np.log(pred) - np.log1p(-pred)
+
+
+def restore(average: np.ndarray, method: str, *, one_class: bool) -> np.ndarray:
+    """Turn a mean of logits back into probabilities, which sum to 1 if a row has `one_class`."""
+    if method != "logit":
+        return average
+    pred = 1 / (1 + np.exp(-average))
+    return pred / pred.sum(axis=1, keepdims=True) if one_class else pred
+
+
+def ranks(pred: np.ndarray, folds: np.ndarray | None = None) -> np.ndarray:
+    """The share of its column (in its fold) that each value beats, with ties counting half.
+
+    The mean is 0.5 for any number of rows, so folds and test sets of any size share one scale.
+    """
+    by_fold = pd.DataFrame(pred).groupby(np.zeros(len(pred)) if folds is None else folds)
+    return ((by_fold.rank() - 0.5) / by_fold.transform("count")).to_numpy().reshape(pred.shape)
+
+
+def sums_to_one(pred: np.ndarray) -> bool:
+    """Whether the columns are probabilities of exclusive classes, allowing for bfloat16."""
+    return pred.ndim == 2 and pred.shape[1] > 1 and bool(np.allclose(pred.sum(axis=1), 1, atol=0.02))
