@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 TAG = "kitlib-embedded"
-_PACKAGE = Path(__file__).resolve().parent.parent
+PACKAGE = Path(__file__).resolve().parent.parent
 
 _CELL = """\
 # @title kitlib, packed into this notebook. Run this cell; there is nothing in it to edit.
@@ -35,10 +35,10 @@ _unpack_kitlib("{packed}")  # fmt: skip  # noqa: E501"""
 
 def package_files() -> dict[str, str]:
     """The text of each file of the package, by its path inside it."""
-    paths = [*_PACKAGE.rglob("*.py"), _PACKAGE / "py.typed"]
-    names = sorted(path.relative_to(_PACKAGE).as_posix() for path in paths)
+    paths = [*PACKAGE.rglob("*.py"), PACKAGE / "py.typed"]
+    names = sorted(path.relative_to(PACKAGE).as_posix() for path in paths)
     return {
-        name: (_PACKAGE / name).read_text(encoding="utf-8")
+        name: (PACKAGE / name).read_text(encoding="utf-8")
         for name in names
         if not any(part.startswith(".") for part in name.split("/"))  # Editors' checkpoints.
     }

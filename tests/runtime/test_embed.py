@@ -31,7 +31,7 @@ def small_package(tmp_path, monkeypatch):
     for name in ("__init__.py", "py.typed", "data/b.py", "data/a.py", "data/.ipynb_checkpoints/a.py"):
         (package / name).parent.mkdir(parents=True, exist_ok=True)
         (package / name).write_bytes(f"# {name} × 2\n".encode())
-    monkeypatch.setattr(embedding, "_PACKAGE", package)
+    monkeypatch.setattr(embedding, "PACKAGE", package)
     return package
 
 
