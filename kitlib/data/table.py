@@ -1,19 +1,22 @@
 """The table: the truth about ids, labels, groups and folds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import KitError
+from kitlib._display import Report
+from kitlib._errors import KitError, some
+from kitlib.data.ids import bare_ids
 
 Task = Literal["binary", "multiclass", "multilabel"]
 FOLD = "fold"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table:
+class Table(Report):
     """A DataFrame with the user's column names, and the roles of its columns. Made by `read_table`.
 
     Ids are unique text. A binary or multi-label target holds 0 and 1, or values between them
@@ -42,6 +45,74 @@ class Table:
             return "multilabel"
         return "multiclass" if len(self.classes) > 2 else "binary"
 
+    def _sections(self) -> list[str | pd.DataFrame]:
+        roles = [f"id '{self.id}'"]
+        if self.task == "binary":
+            roles.append(f"target '{self.target}' ({(self.frame[self.target] == 1).sum():,} positive)")
+        elif self.task == "multiclass":
+            roles.append(f"target '{self.target}' ({len(self.classes)} classes)")
+        elif self.task == "multilabel":
+            roles.append(f"{len(self.classes)} labels")
+        if self.group is not None:
+            roles.append(f"group '{self.group}' ({len(pd.unique(group_keys(self))):,} groups)")
+        title = f"Table of {len(self):,} rows: {', '.join(roles)}"
+        if FOLD not in self.frame:
+            return [title, self.frame.iloc[:5, :10]]
+        counts = pd.DataFrame({FOLD: self.frame[FOLD].to_numpy(), "group": group_keys(self)})
+        columns = {"rows": ("group", "size"), "groups": ("group", "nunique")}
+        if self.task == "binary":
+            counts["positive"] = (self.frame[self.target] == 1).to_numpy()
+            columns["positives"] = ("positive", "sum")
+        return [title, counts.groupby(FOLD, dropna=False).agg(**columns).reset_index()]
+
+
+def check_table(table: object, name: str = "table") -> Table:
+    """Refuse what is no Table, or one whose frame was edited so that its roles no longer hold."""
+    if not isinstance(table, Table):
+        remedy = (
+            "Pass its `.table`."
+            if isinstance(getattr(table, "table", None), Table)
+            else "Make one with read_table(<a path or a DataFrame>, id=..., target=..., group=...)."
+        )
+        raise KitError(f"`{name}` must be a Table, but it is a {type(table).__name__}. {remedy}")
+    again = "Pass the edited frame through read_table(frame, id=..., target=..., group=...)."
+    roles = [
+        table.id,
+        *(target_columns(table) if table.task else []),
+        *([table.group] if table.group else []),
+    ]
+    if lost := [column for column in roles if list(table.frame.columns).count(column) != 1]:
+        raise KitError(f"The table's frame no longer has exactly one column {some(map(repr, lost))}. {again}")
+    ids = table.frame[table.id]
+    if len(ids) == 0:
+        raise KitError("The table has no rows. Check the filter that made it.")
+    if ids.isna().any() or pd.api.types.infer_dtype(table.ids) != "string":
+        raise KitError(f"The ids in '{table.id}' are no longer all text. {again}")
+    if not ids.is_unique:
+        raise KitError(
+            f"The table repeats ids: {some(ids[ids.duplicated()].unique())}. Keep one row for each."
+        )
+    return table
+
+
+def column_key(name: object) -> str:
+    """Column names match whatever their letter case and stray spaces."""
+    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
+
+
+def find_column(columns: Iterable[str], name: str, where: str) -> str:
+    columns = list(columns)
+    found = [column for column in columns if column == name] or [
+        column for column in columns if column_key(column) == column_key(name)
+    ]
+    if not found:
+        raise KitError(
+            f"There is no column {name!r} in {where}. Choose from: {some(map(repr, columns), limit=20)}."
+        )
+    if len(found) > 1:
+        raise KitError(f"{len(found)} columns of {where} are named {name!r}. Rename or remove all but one.")
+    return found[0]
+
 
 def target_columns(table: Table) -> list[str]:
     if table.target is None:
@@ -57,26 +128,43 @@ def label_matrix(table: Table) -> np.ndarray:
     """Labels as float32, with a column for each of `prediction_columns`."""
     values = table.frame[target_columns(table)]
     if table.task == "multiclass":
-        return (values.astype(str).to_numpy(dtype=object) == np.array(table.classes, object)).astype(
-            "float32"
+        codes = pd.Index(table.classes).get_indexer(values.iloc[:, 0].astype(str))
+        labels, valid = np.eye(len(table.classes), dtype="float32")[codes], codes >= 0
+    else:
+        labels = values.apply(pd.to_numeric, errors="coerce").to_numpy(dtype="float32", na_value=np.nan)
+        valid = ((labels >= 0) & (labels <= 1)).all(axis=1)
+    if not valid.all():
+        raise KitError(
+            f"The labels of {some(table.ids[~valid])} are missing or not among the table's classes. "
+            "After editing labels, pass the frame through read_table again."
         )
-    return values.to_numpy(dtype="float32")
+    return labels
 
 
 def group_keys(table: Table) -> np.ndarray:
     """Each row's group as text. A row with no group gets a key that only its own id gives."""
-    own = "\x1fid:" + table.ids
+    own = "\x1fid:" + bare_ids(table.ids)
     if table.group is None:
         return own
     groups = table.frame[table.group]
     text = groups.astype(str).to_numpy(dtype=object)
-    return np.where(groups.isna().to_numpy() | (text == "-1") | (text == "-1.0"), own, text)
+    return np.where(groups.isna().to_numpy() | (text == "-1") | (text == "-1.0") | (text == ""), own, text)
 
 
 def fold_numbers(table: Table) -> np.ndarray:
     if FOLD not in table.frame:
         raise KitError("This table has no 'fold' column. Call make_folds(table) first.")
-    return table.frame[FOLD].to_numpy(dtype="int64")
+    folds = pd.to_numeric(table.frame[FOLD], errors="coerce").to_numpy(dtype="float64", na_value=np.nan)
+    valid = (folds >= -1) & (folds < 2**31) & (folds == np.floor(folds))
+    if not valid.all():
+        rows = (
+            f"{id} ({fold})" for id, fold in zip(table.ids[~valid], table.frame[FOLD][~valid], strict=True)
+        )
+        raise KitError(
+            f"The 'fold' column is not a fold number for {some(rows)}. "
+            "Use 0, 1, 2, ..., or -1 for rows that are only trained on."
+        )
+    return folds.astype("int64")
 
 
 def take(table: Table, rows: np.ndarray) -> Table:
