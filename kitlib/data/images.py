@@ -17,6 +17,8 @@ from kitlib.data.arguments import whole_number
 
 FITS = ("crop", "squash", "pad")
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
+# A reduced decode may fall this far short of the size wanted: 4000 px at 1/8 scale are 500, which do for 512.
+_ENOUGH = 0.97
 _ORIENTATION_TAG = 0x0112
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -56,6 +58,8 @@ def resize_image(data: bytes, preprocessing: Preprocessing) -> Image.Image:
     size, fit = preprocessing.size, preprocessing.fit
     with _explaining_decode_errors():
         image = _open(data)
+        if image.format not in ("JPEG", "MPO"):
+            image.load()  # Loading a TIFF can turn it, and so change its size.
         width, height = image.size
         side = min(width, height)
         kept = (side, side) if fit == "crop" else (width, height)
@@ -63,15 +67,13 @@ def resize_image(data: bytes, preprocessing: Preprocessing) -> Image.Image:
         new = (size, size) if fit != "pad" else tuple(max(1, round(n * size / longer)) for n in kept)
 
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. Other formats ignore this.
-        least = (math.ceil(width * new[0] / kept[0]), math.ceil(height * new[1] / kept[1]))
+        least = (math.ceil(_ENOUGH * width * new[0] / kept[0]), math.ceil(_ENOUGH * height * new[1] / kept[1]))
         draft = image.draft(None, least)
         image.load()
         scale = draft[1][2] / width if draft else 1
         left, top = (width - kept[0]) // 2, (height - kept[1]) // 2
         box = (left * scale, top * scale, (left + kept[0]) * scale, (top + kept[1]) * scale)
-        if draft is None and fit != "crop":
-            box = (0, 0, *image.size)
-        small = _to_rgb(image).resize((new[0], new[1]), Image.Resampling.HAMMING, box)
+        small = _to_rgb(image).resize((new[0], new[1]), Image.Resampling.BICUBIC, box)
         small = _upright(small, image)
     if small.size == (size, size):
         return small

@@ -51,8 +51,8 @@ def read_numbered(path: PathLike, *, text_columns: Sequence[str], expect: Sequen
     headers = [(header, lines) for lines in sheets if (header := _find_header(lines, known))]
     if not headers:
         raise KitError(f"'{path}' is empty. Check the path, or save the table again.")
-    (_, delimiter, names, start), lines = max(headers, key=lambda found: found[0][0])
-    if sum(header[0] >= max(len(known), 1) for header, _ in headers) > 1:
+    (hits, delimiter, names, start), lines = max(headers, key=lambda found: found[0][0])
+    if sum(header[0] == hits for header, _ in headers) > 1:
         warn(f"'{path}' has several sheets with these columns. Only the first of them is read.")
 
     names = _spelled(names, (*text_columns, *expect))

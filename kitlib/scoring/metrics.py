@@ -59,14 +59,14 @@ def score_matrix(y: np.ndarray, pred: np.ndarray, metric: str, task: Task | None
         raise KitError("The predictions hold NaN or infinity, so they cannot be scored.")
     if metric not in MIN_TPR:
         counts = [np.bincount(cell, minlength=size) for cell, size in cells(y, pred, metric, task)]
-    else:
-        counts = [_roc_counts(y[:, j], pred[:, j]) for j in np.flatnonzero(has_both_classes(y))]
-    if not counts:
+        return float(np.nanmean(from_counts(np.array(counts), metric)))
+    areas = [_area(y[:, j], pred[:, j], metric) for j in has_both_classes(y).nonzero()[0]]
+    if not areas:
         raise KitError(
             f"{TITLES[metric]} needs positives and negatives, but these {len(y):,} labels hold a single "
             "class. Score rows of both classes: use more rows, or fewer folds."
         )
-    return float(np.nanmean([from_counts(count, metric) for count in counts]))
+    return sum(areas) / len(areas)
 
 
 def has_both_classes(y: np.ndarray) -> np.ndarray:
@@ -115,15 +115,18 @@ def _roc_cells(y: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, int]:
     return 2 * level + y, 4 * len(steps) + 2
 
 
-def _roc_counts(y: np.ndarray, pred: np.ndarray) -> np.ndarray:
-    """The counts of `_roc_cells`. A plain sort is several times faster than placing every row."""
-    steps, positives = np.unique(-pred[y], return_counts=True)
-    negatives = np.sort(-pred[~y])
-    edges = np.column_stack([np.searchsorted(negatives, steps), np.searchsorted(negatives, steps, "right")])
+def _area(y: np.ndarray, pred: np.ndarray, metric: str) -> float:
+    """A blend's search calls this thousands of times, and a plain sort is far quicker than `_roc_cells`."""
+    positives, negatives = np.sort(-pred[y]), np.sort(-pred[~y])
+    if metric == "auc":
+        lost = negatives.searchsorted(positives).sum() + negatives.searchsorted(positives, "right").sum()
+        return float(1 - lost / (2 * len(positives) * len(negatives)))
+    steps, tied = np.unique(positives, return_counts=True)
+    edges = np.column_stack([negatives.searchsorted(steps), negatives.searchsorted(steps, "right")])
     counts = np.zeros(4 * len(steps) + 2)
     counts[::2] = np.diff(edges.ravel(), prepend=0, append=len(negatives))
-    counts[3::4] = positives
-    return counts
+    counts[3::4] = tied
+    return float(from_counts(counts, metric))
 
 
 def _reordered(a: pd.Index, b: pd.Index) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike, atomic
+from kitlib.data.table_files import read_frame
 from kitlib.scoring.ensemble import sums_to_one
 from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
 
@@ -33,10 +34,11 @@ def write_submission(
     ...     write_submission(predictions, sample, f"{folder}/submission.csv").read_text().split()
     ['image,label', 'a.jpg,1', 'b.jpg,0']
     """
-    predictions, sample = _frame(predictions, "predictions"), _frame(sample, "sample")
-    shared = predictions.columns[0] in sample and predictions.columns[0] not in pred_columns_in(predictions)
-    sample_id = predictions.columns[0] if shared else sample.columns[0]
-    own_id = sample_id if sample_id in predictions else predictions.columns[0]
+    predictions = _frame(predictions, "predictions")
+    own_id = predictions.columns[0]
+    sample = _frame(sample, "sample", own_id)
+    sample_id = own_id if own_id in sample else sample.columns[0]
+    own_id = sample_id if sample_id in predictions else own_id
     wanted, held = id_index(sample[sample_id], "the sample"), id_index(predictions[own_id], "the predictions")
     rows = positions(wanted, held, "the predictions", "Predict every row of the test table.")
     positions(held, wanted, "the sample", "Check that it is this test set's sample, or drop those rows.")
@@ -95,11 +97,10 @@ def _fill(placeholders: pd.DataFrame, names: list[str], values: np.ndarray) -> l
     return [np.array(names, dtype=object)[values.argmax(axis=1)]]
 
 
-def _frame(source: object, name: str) -> pd.DataFrame:
+def _frame(source: object, name: str, id: str | None = None) -> pd.DataFrame:
     if isinstance(source, str | os.PathLike):
-        from kitlib.data.table_files import read_frame
-
-        source = read_frame(source)
+        frame = read_frame(source)
+        source = read_frame(source, text_columns=(id,)) if id and id in frame.columns[1:] else frame
     if source is None and name == "predictions":
         raise KitError("There are no test predictions. Train with test records, or call .predict first.")
     if not isinstance(source, pd.DataFrame):

@@ -9,7 +9,7 @@ import keras  # noqa: E402
 from kitlib.training.backbones.catalog import check_size, family  # noqa: E402
 from kitlib.training.backbones.convnext import convnext  # noqa: E402
 from kitlib.training.backbones.efficientnet import efficientnet  # noqa: E402
-from kitlib.training.backbones.layers import InputScaling, Normal, Tensor, conv  # noqa: E402
+from kitlib.training.backbones.layers import InputScaling, Normal, PiecewiseModel, Tensor, conv  # noqa: E402
 from kitlib.training.backbones.resnet import resnet  # noqa: E402
 
 
@@ -24,7 +24,8 @@ def build_backbone(name: str, size: int) -> keras.Model:
     check_size(name, size)
     images = keras.Input((size, size, 3), name="images")
     features = _NETWORKS[family(name)](InputScaling(name="scaling")(images), name)
-    return keras.Model(images, features, name=name)
+    model = PiecewiseModel if family(name) == "efficientnet" else keras.Model
+    return model(images, features, name=name)
 
 
 def _tiny(x: Tensor, name: str) -> Tensor:

@@ -14,6 +14,8 @@ _FAMILIES = {
 }
 BACKBONES = tuple(name for names in _FAMILIES.values() for name in names)
 HUB = "hf:"
+# The mean and the standard deviation of each colour, in pixel values of 0 to 255.
+IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 
 
 def family(backbone: str) -> str:

@@ -3,19 +3,18 @@
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import keras
 import numpy as np
 
-from kitlib.training.backbones.depthwise import depthwise_conv
+from kitlib.training.backbones.catalog import IMAGENET_SCALING
+from kitlib.training.backbones.convolutions import depthwise_conv, pointwise_conv
 
 Tensor = Any
-Scaling = tuple[Sequence[float], Sequence[float]]
-"""A mean and a standard deviation for each colour, in pixel values of 0 to 255."""
-
-IMAGENET_SCALING: Scaling = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
-
+_PIECE = 8
 _serializable = keras.saving.register_keras_serializable(package="kitlib")
 
 
@@ -74,12 +73,48 @@ class Depthwise(keras.layers.Layer):
             self.bias = self.add_weight(name="bias", shape=shape[2:3], initializer="zeros")
 
     def call(self, x: Tensor) -> Tensor:
-        x = depthwise_conv(x, keras.ops.cast(self.kernel, x.dtype)[..., 0], self.stride)
+        x = depthwise_conv(x, keras.ops.cast(self.kernel, x.dtype), self.stride)
         return x + self.bias if self.use_bias else x
 
     def compute_output_shape(self, input_shape: Sequence[int]) -> tuple[int, ...]:
         batch, height, width, channels = input_shape
         return batch, math.ceil(height / self.stride), math.ceil(width / self.stride), channels
+
+
+@_serializable
+class Pointwise(keras.layers.Conv2D):
+    """A 1x1 `Conv2D` with stride 1, which trains faster on a CPU."""
+
+    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        return pointwise_conv(inputs, keras.ops.cast(kernel, inputs.dtype))
+
+
+@_serializable
+class PiecewiseModel(keras.Model):
+    """A functional model that, on a CPU, predicts a few images at a time.
+
+    XLA takes fresh memory from the system for every call, and a whole batch of wide feature maps spends
+    as long on that as on arithmetic.
+    """
+
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor = None, **kwargs: Any
+    ) -> Tensor:
+        whole = partial(super().call, training=training, mask=mask, **kwargs)
+        if (
+            training
+            or not isinstance(inputs, jax.core.Tracer)
+            or len(inputs) % _PIECE
+            or len(inputs) == _PIECE
+        ):
+            return whole(inputs)
+
+        def in_pieces(images: Tensor) -> Tensor:
+            # A piece takes images from all along the batch, so a sharded batch keeps every device busy.
+            pieces = images.reshape(_PIECE, -1, *images.shape[1:]).swapaxes(0, 1)
+            return jax.lax.map(whole, pieces).swapaxes(0, 1).reshape(len(images), -1)
+
+        return jax.lax.platform_dependent(inputs, cpu=in_pieces, default=whole)
 
 
 @_serializable
@@ -99,4 +134,5 @@ class LayerScale(keras.layers.Layer):
 
 def conv(x: Tensor, channels: int, kernel: int, stride: int = 1, *, name: str, **options: Any) -> Tensor:
     options = {"padding": "same", "use_bias": False, "kernel_initializer": Normal(), **options}
-    return keras.layers.Conv2D(channels, kernel, stride, name=name, **options)(x)
+    layer = Pointwise if kernel == stride == 1 else keras.layers.Conv2D
+    return layer(channels, kernel, stride, name=name, **options)(x)

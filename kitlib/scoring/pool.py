@@ -1,0 +1,199 @@
+"""Several members' predictions lined up by id, with the checks that make scoring them together fair."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+import pandas as pd
+
+from kitlib._errors import KitError, check_choice, some
+from kitlib.data.table import FOLD, Table, fold_numbers, group_keys, label_matrix, prediction_columns, take
+from kitlib.data.table import target_columns as targets
+from kitlib.scoring.bootstrap import resampled_scores
+from kitlib.scoring.matching import finite_values, id_index, positions
+from kitlib.scoring.members import Member, Members, read_members
+from kitlib.scoring.metrics import METRICS, score_matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Members on the rows of `table`, whose folds are those that most members share."""
+
+    table: Table
+    members: list[Member]
+    metric: str
+    caveats: tuple[str, ...]
+    other_folds: dict[str, str]  # Why a member's folds are not the table's, by name.
+
+    @cached_property
+    def y(self) -> np.ndarray:
+        return label_matrix(self.table)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        return pd.factorize(group_keys(self.table), sort=True)[0]
+
+    @cached_property
+    def predictions(self) -> list[np.ndarray]:
+        return [member.pred[prediction_columns(self.table)].to_numpy() for member in self.members]
+
+    def score(self, pred: np.ndarray) -> float:
+        return score_matrix(self.y, pred, self.metric, self.table.task)
+
+    def resampled(self, pred: np.ndarray) -> np.ndarray:
+        return resampled_scores(self.y, pred, self.groups, self.metric, self.table.task)
+
+
+def line_up(
+    members: Members, table: Table | None, metric: str | None = None, *, allow_missing_ids: bool = False
+) -> Pool:
+    read = read_members(members, table)
+    metric = _metric(read, metric)
+    read, caveats = _same_rows(read, allow_missing_ids)
+    given = None
+    if table is not None:
+        held = id_index(table.ids, "the table")
+        given = take(table, positions(read[0].ids, held, "the table", "Pass the whole training table."))
+    joined = _joined_table(read, given)
+    _check_labels(read, joined, given)
+    folds, other_folds = _common_folds(read, given)
+    if folds is not None:
+        joined = replace(joined, frame=joined.frame.assign(**{FOLD: folds}))
+        if split := int((pd.Series(folds).groupby(group_keys(joined)).nunique() > 1).sum()):
+            caveats.append(
+                f"{split:,} groups of '{joined.group}' are in more than one fold, so every score here is "
+                "likely too high."
+            )
+    caveats += [f"{one.name}: {caveat}" for one in read if one.model for caveat in one.model.caveats]
+    return Pool(joined, read, metric, tuple(caveats), other_folds)
+
+
+def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
+    """The pool, if something can be fitted on some of its folds and scored on another."""
+    if FOLD not in pool.table.frame:
+        raise KitError(
+            "No member has a 'fold' column, and a held-out score needs folds. Add the column to the files, "
+            "or pass table=make_folds(...) with allow_other_folds=True."
+        )
+    if len(np.unique(fold_numbers(pool.table))) < 2:
+        raise KitError(
+            "The members were scored on one fold, and a held-out score needs two. Train more folds."
+        )
+    if not pool.other_folds:
+        return pool
+    reasons = "; ".join(f"'{name}' {reason}" for name, reason in pool.other_folds.items())
+    if not allow_other_folds:
+        raise KitError(
+            f"The members do not share their folds: {reasons}. Held-out rows would leak into the choice "
+            "of weights through its models. Leave it out, or accept that with allow_other_folds=True."
+        )
+    caveat = f"The held-out score may be too high, as the members do not share their folds: {reasons}."
+    return replace(pool, caveats=(*pool.caveats, caveat))
+
+
+def line_up_tests(pool: Pool) -> dict[str, pd.DataFrame]:
+    """The test predictions of the members that have any, indexed by id and all in one order."""
+    tests, columns = {}, prediction_columns(pool.table)
+    holders = [(one, one.test) for one in _models_first(pool.members) if one.test is not None]
+    held = [id_index(test.iloc[:, 0], f"the test predictions of '{one.name}'") for one, test in holders]
+    if not holders:
+        return {}
+    everything = reduce(lambda a, b: a.union(b, sort=False), held)
+    wanted = everything if holders[0][0].model else everything.sort_values()
+    shown = None
+    for (member, test), ids in zip(holders, held, strict=True):
+        name = f"the test predictions of '{member.name}'"
+        rows = positions(wanted, ids, name, "All members must predict the same test set.")
+        shown = test.iloc[rows, 0].astype(str).to_numpy() if shown is None else shown
+        tests[member.name] = pd.DataFrame(finite_values(test, columns, ids, name)[rows], shown, columns)
+    return tests
+
+
+def _models_first(members: list[Member]) -> list[Member]:
+    """A run's order of rows and names of columns are the user's own, so they go before a file's."""
+    return sorted(members, key=lambda member: member.model is None)
+
+
+def _metric(members: list[Member], metric: str | None) -> str:
+    own = {member.name: member.model.metric for member in members if member.model}
+    if metric is None and len(set(own.values())) > 1:
+        listed = some(f"'{name}' uses {used}" for name, used in own.items())
+        raise KitError(f"The members have different metrics: {listed}. Choose one with metric=.")
+    metric = next(iter(own.values()), "auc") if metric is None else metric
+    check_choice("metric", metric, METRICS)
+    return metric
+
+
+def _same_rows(members: list[Member], allow_missing_ids: bool) -> tuple[list[Member], list[str]]:
+    indexes = [member.ids for member in _models_first(members)]
+    everything = reduce(lambda a, b: a.union(b, sort=False), indexes)
+    ids = reduce(lambda a, b: a[a.isin(b)], indexes) if allow_missing_ids else everything
+    if ids.empty:
+        raise KitError("No id is in every member. Check that they all predict the same training set.")
+    remedy = "Other members have them. To score only the ids that all share, pass allow_missing_ids=True."
+    members = [one.subset(positions(ids, one.ids, f"'{one.name}'", remedy)) for one in members]
+    left_out = len(everything) - len(ids)
+    return members, [f"{left_out:,} ids that some members lack are left out."] if left_out else []
+
+
+def _joined_table(members: list[Member], given: Table | None) -> Table:
+    """The first table with labels, with the columns of the others and the user's choice of groups."""
+    own = [member.table for member in _models_first(members)]
+    tables = own if given is None else [given, *own]
+    labelled = next((table for table in tables if table.target is not None), None)
+    if labelled is None:
+        raise KitError(
+            "No member has a 'target' column. Pass the labels as table=read_table(..., target=...)."
+        )
+    grouped = next((table for table in tables if table.group is not None), labelled)
+    columns = {name: values for table in reversed(tables) for name, values in table.frame.items()}
+    for table, names in ((grouped, [grouped.group]), (labelled, [labelled.id, *targets(labelled)])):
+        columns.update({name: table.frame[name] for name in names if name is not None})
+    # Another table's id or label, under another name, must not become a stack's feature.
+    roles = {name for table in tables for name in [table.id, *(targets(table) if table.target else [])]}
+    drop = (roles | {FOLD}) - {labelled.id, *targets(labelled), grouped.group}
+    frame = pd.DataFrame({name: values for name, values in columns.items() if name not in drop})
+    return replace(labelled, frame=frame, group=grouped.group)
+
+
+def _check_labels(members: list[Member], table: Table, given: Table | None) -> None:
+    columns, y = prediction_columns(table), label_matrix(table)
+    if not np.isin(y, (0, 1)).all():
+        raise KitError("The table holds soft labels, which cannot be scored. Pass labels of 0 and 1.")
+    first = next((one.name for one in _models_first(members) if one.table.target), None)
+    origin = "the table" if given is not None and given.target else f"'{first}'"
+    for member in members:
+        if set(member.pred.columns) != set(columns):
+            raise KitError(
+                f"'{member.name}' has {some(member.pred.columns)}, but the labels of {origin} need "
+                f"{some(columns)}. All members must predict the same target."
+            )
+        if member.table.target is not None:
+            own = pd.DataFrame(label_matrix(member.table), columns=member.pred.columns)[columns].to_numpy()
+            if len(differing := table.ids[(own != y).any(axis=1)]):
+                raise KitError(
+                    f"'{member.name}' and {origin} have conflicting labels for {len(differing):,} ids: "
+                    f"{some(differing)}. Correct the one that is wrong, or leave the member out."
+                )
+
+
+def _common_folds(members: list[Member], given: Table | None) -> tuple[np.ndarray | None, dict[str, str]]:
+    """The split that most members use, whatever they number its folds, and how the others differ."""
+    known = [member.folds for member in _models_first(members) if member.folds is not None]
+    if not known and given is not None and FOLD in given.frame:
+        known = [fold_numbers(given)]
+    if not known:
+        return None, {}
+    splits = [pd.factorize(folds)[0].tobytes() for folds in known]
+    split = Counter(splits).most_common(1)[0][0]
+    common = known[splits.index(split)]
+    reasons = {}
+    for member in members:
+        if member.folds is None:
+            reasons[member.name] = "has no 'fold' column"
+        elif (count := len(np.unique(member.folds))) != (usual := len(np.unique(common))):
+            reasons[member.name] = f"has {count} folds where the others have {usual}"
+        elif pd.factorize(member.folds)[0].tobytes() != split:
+            reasons[member.name] = f"divides the rows among its {count} folds in another way"
+    return common, reasons

@@ -1,0 +1,26 @@
+"""The warp, on the host: a gather on a TPU would move as many bytes as the whole training step."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from kitlib._optional import tensorflow
+from kitlib.training.augment.draws import FRACTION_BITS
+
+
+@cache
+def warper(source_size: int) -> Callable[[Any, Any], Any]:
+    """A function of a uint8 image and its `draw_warps` tables: nearest pixel, edges clamped."""
+    tf = tensorflow()
+
+    # XLA fuses this into one loop. As separate TensorFlow ops it takes three times as long.
+    @tf.function(jit_compile=True, autograph=False)
+    def warp(image: Any, tables: Any) -> Any:
+        row, column = (
+            tf.clip_by_value(tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1)
+            for down, across in ((tables[0], tables[1]), (tables[2], tables[3]))
+        )
+        first_byte = (row * source_size + column) * 3
+        return tf.gather(tf.reshape(image, [-1]), first_byte[..., None] + tf.range(3))
+
+    return warp

@@ -1,0 +1,114 @@
+"""Depthwise and pointwise convolutions, with CPU kernels that the TPU and GPU compilers never see.
+
+On a CPU, XLA's grouped convolution is many times slower than a sum of shifted slices, and the gradient
+of a 1x1 convolution is slower than that of the matrix product which it equals.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_Convolution = Callable[[Array, Array], Array]
+_Gradients = Callable[[Array, Array, Array], tuple[Array, Array]]
+
+
+# With jit, a shape is traced once, though most occur in several blocks.
+@partial(jax.jit, static_argnames="stride")
+def depthwise_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """Convolve each channel of x [batch, h, w, c] with its own kernel [k, k, c, 1], with "same" padding."""
+    return _by_platform(
+        usual=partial(_convolve, stride=stride, groups=x.shape[-1]),
+        cpu=partial(_shifted, stride=stride),
+        cpu_gradients=partial(_shifted_gradients, stride=stride),
+    )(x, kernel.swapaxes(2, 3))
+
+
+@jax.jit
+def pointwise_conv(x: Array, kernel: Array) -> Array:
+    """Convolve x [batch, h, w, c] with a kernel [1, 1, c, channels]."""
+    return _by_platform(_convolve, _product, partial(_transposes, _product))(x, kernel)
+
+
+def _by_platform(usual: _Convolution, cpu: _Convolution, cpu_gradients: _Gradients) -> _Convolution:
+    """Choose at lowering. Left to differentiate that choice, JAX would keep what either kernel needs."""
+
+    @jax.custom_vjp
+    def convolution(x: Array, kernel: Array) -> Array:
+        return lax.platform_dependent(x, kernel, cpu=cpu, default=usual)
+
+    convolution.defvjp(
+        lambda x, kernel: (convolution(x, kernel), (x, kernel)),
+        lambda inputs, upstream: lax.platform_dependent(
+            *inputs, upstream, cpu=cpu_gradients, default=partial(_transposes, usual)
+        ),
+    )
+    return convolution
+
+
+def _transposes(convolution: _Convolution, x: Array, kernel: Array, upstream: Array) -> tuple[Array, Array]:
+    """A convolution is linear in each argument, so these are the gradients that JAX would derive."""
+    (for_x,) = jax.linear_transpose(lambda x: convolution(x, kernel), x)(upstream)
+    (for_kernel,) = jax.linear_transpose(lambda kernel: convolution(x, kernel), kernel)(upstream)
+    return for_x, for_kernel
+
+
+def _convolve(x: Array, kernel: Array, stride: int = 1, groups: int = 1) -> Array:
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), "SAME", dimension_numbers=layouts, feature_group_count=groups
+    )
+
+
+def _product(x: Array, kernel: Array) -> Array:
+    return (x.reshape(-1, x.shape[-1]) @ kernel.reshape(kernel.shape[2:])).reshape(*x.shape[:-1], -1)
+
+
+def _shifted(x: Array, kernel: Array, stride: int) -> Array:
+    side = len(kernel)
+    padding = [(before, after, 0) for before, after in _same_padding(x, side, stride)]
+    return _weighted_sum(_windows(x, padding, side, stride), kernel).astype(x.dtype)
+
+
+def _shifted_gradients(x: Array, kernel: Array, upstream: Array, stride: int) -> tuple[Array, Array]:
+    side = len(kernel)
+    same = _same_padding(x, side, stride)
+    spread = [
+        (side - 1 - before, size + before - (steps - 1) * stride - 1, stride - 1)
+        for (before, _), size, steps in zip(same, x.shape[1:3], upstream.shape[1:3], strict=True)
+    ]
+    for_x = _weighted_sum(_windows(upstream, spread, side, 1), kernel[::-1, ::-1])
+
+    windows = _windows(x, [(before, after, 0) for before, after in same], side, stride)
+    products = [window * upstream.astype("float32") for window in windows]
+    # One reduction with many results reads the images once.
+    sums = lax.reduce(products, [0.0] * side**2, lambda a, b: list(map(lax.add, a, b)), (0, 1, 2))
+    return for_x.astype(x.dtype), jnp.stack(sums).reshape(kernel.shape).astype(kernel.dtype)
+
+
+def _same_padding(x: Array, side: int, stride: int) -> list[tuple[int, int]]:
+    return lax.padtype_to_pads(x.shape[1:3], (side, side), (stride, stride), "SAME")
+
+
+def _windows(x: Array, padding: list[tuple[int, int, int]], side: int, stride: int) -> list[Array]:
+    """What each cell of the kernel sees, row by row. In float32, as a convolution accumulates."""
+    x = lax.pad(x.astype("float32"), 0.0, [(0, 0, 0), *padding, (0, 0, 0)])
+    batch, height, width, channels = x.shape
+    return [
+        lax.slice(
+            x,
+            (0, row, column, 0),
+            (batch, height - side + 1 + row, width - side + 1 + column, channels),
+            (1, stride, stride, 1),
+        )
+        for row in range(side)
+        for column in range(side)
+    ]
+
+
+def _weighted_sum(windows: list[Array], kernel: Array) -> Array:
+    cells = kernel.astype("float32").reshape(len(windows), -1)
+    first, *rest = (window * cells[index] for index, window in enumerate(windows))
+    return sum(rest, first)

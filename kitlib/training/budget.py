@@ -1,0 +1,39 @@
+"""Stopping in time, from how long things have taken so far."""
+
+from kitlib.runtime import machine
+from kitlib.runtime.hosts import on_leader
+from kitlib.training.settings import checked_number
+
+_SAFETY = 1.2
+
+
+class OutOfTime(Exception):
+    """What comes next would not end within `hours`."""
+
+
+class Budget:
+    def __init__(self, hours: float | None) -> None:
+        self.hours = None if hours is None else checked_number("hours", hours, "(0, inf)")
+        self.step_seconds = self.call_seconds = self.save_seconds = 0.0  # Unknown until measured.
+
+    def seconds(self, steps: int = 0, calls: int = 0) -> float:
+        """For these training steps and prediction calls, and for saving their result."""
+        # Until one is timed, a prediction is taken to cost a third of a step: a pass forward, and none back.
+        return steps * self.step_seconds + calls * (self.call_seconds or self.step_seconds / 3) + self.save_seconds
+
+    def require(self, steps: int = 0, calls: int = 0) -> None:
+        if self.hours is None:
+            return
+        limit = self.hours * 3600
+        if on_leader(lambda: machine.seconds_used() + _SAFETY * self.seconds(steps, calls) >= limit):
+            raise OutOfTime
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(42), duration(400), duration(30_000)
+    ('42 s', '7 min', '8.3 hours')
+    """
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:.1f} hours"

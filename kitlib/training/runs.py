@@ -1,0 +1,72 @@
+"""Several run folders: merging the parts of one run, and listing different runs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from kitlib._errors import KitError, warn
+from kitlib._files import PathLike
+from kitlib.scoring.report import POOLED
+from kitlib.training.run import Run
+from kitlib.training.store.folder import MANIFEST, RunFolder
+from kitlib.training.store.lock import lock
+from kitlib.training.store.outputs import write_csv, write_history
+
+Source = Run | PathLike
+
+
+def merge_runs(parts: Sequence[Source], out: PathLike) -> Run:
+    """Join parts that were trained with `folds=[...]` into one run. They must agree in all else."""
+    folders, merged = as_folders(parts), RunFolder(out)
+    if not folders:
+        raise KitError("There are no parts to merge. Pass a list of runs or run folders.")
+    with lock(merged.path):
+        merged.adopt(folders)
+        return publish(merged)
+
+
+def list_runs(folder: PathLike) -> pd.DataFrame:
+    """A row for each run in `folder`, best first: its score, and the settings in which the runs differ."""
+    runs = []
+    for manifest in sorted(Path(folder).glob(f"*/{MANIFEST}")):
+        try:
+            runs.append(Run(manifest.parent))
+        except KitError as error:
+            warn(f"Leaving out '{manifest.parent.name}': {error}")
+    if not runs:
+        raise KitError(f"There are no runs in '{folder}'. Give the folder that holds the `out` folders.")
+    settings = pd.DataFrame([{**run.config.to_dict(), "global_batch": run._manifest.global_batch} for run in runs])
+    differing = settings.loc[:, settings.map(repr).nunique() > 1].drop(columns="metric", errors="ignore")
+    table = pd.DataFrame(map(_listed, runs)).join(differing)
+    return table.sort_values(["metric", "score"], ascending=[True, False], ignore_index=True)
+
+
+def _listed(run: Run) -> dict[str, object]:
+    row: dict[str, object] = {"run": run.name, "metric": run.metric, **dict.fromkeys(("score", "low", "high"), float("nan"))}
+    if not run.complete:
+        return {**row, "note": f"not complete: {len(run.folds_left)} fold(s) left"}
+    if not run._has_folds:
+        return {**row, "note": "a fit on all rows"}
+    pooled = run.scores.set_index("fold").loc[POOLED, ["score", "low", "high"]]
+    return {**row, **pooled.to_dict(), "note": "chosen on the scored rows" if run.caveats else ""}
+
+
+def as_folders(sources: Source | Sequence[Source] | None) -> list[RunFolder]:
+    if isinstance(sources, Run | str | os.PathLike):
+        sources = [sources]
+    return [RunFolder(source.path if isinstance(source, Run) else source) for source in sources or ()]
+
+
+def publish(folder: RunFolder, tensorboard: bool = False) -> Run:
+    """Write the CSV files. A part gets no oof.csv or test.csv, which could be taken for the whole run's."""
+    write_history(folder, tensorboard)
+    run = Run(folder.path)
+    if run.complete:
+        folder.drop_compiled()
+        if run._has_folds:
+            write_csv(run.oof, folder.path / "oof.csv")
+        if (test := run.test) is not None:
+            write_csv(test, folder.path / "test.csv")
+    return run

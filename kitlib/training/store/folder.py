@@ -1,0 +1,85 @@
+"""A run's folder. docs/formats.md lists its files."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from kitlib._errors import KitError, some
+from kitlib._files import PathLike, read_json, write_json
+from kitlib.data.table import Table
+from kitlib.data.table_store import load_table, save_table
+from kitlib.training.store.arrays import Arrays, read_arrays, write_arrays
+from kitlib.training.store.fold import VERSION, FoldFolder, copy
+from kitlib.training.store.manifest import Manifest, data_differences
+
+MANIFEST = "run.json"
+_TABLE, _FINGERPRINT = "table.json", "fingerprint.npz"
+_OUTPUTS = ("oof.csv", "test.csv", "history.csv", "fold_[0-9]*", "all_rows", "manifest.json")
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).absolute()
+        self.compiled = self.path / "compiled_steps"
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def fold(self, fold: int) -> FoldFolder:
+        return FoldFolder(self.path, fold)
+
+    def manifest(self) -> Manifest:
+        if not self.exists:
+            inside = sorted(path.parent for path in self.path.glob(f"*/{MANIFEST}"))
+            remedy = f"Runs inside it: {some(inside)}." if inside else "Give the `out` folder of cross_validate."
+            raise KitError(f"'{self.path}' is not a run: it has no {MANIFEST}. {remedy}")
+        try:
+            return Manifest.from_dict(read_json(self.path / MANIFEST, "run", VERSION))
+        except (KeyError, TypeError) as error:
+            raise KitError(f"'{self.path / MANIFEST}' is damaged ({error!r}). Restore it from a copy.") from error
+
+    def table(self) -> Table:
+        return load_table(self.path / _TABLE)
+
+    def fingerprint(self) -> Arrays:
+        return read_arrays(self.path / _FINGERPRINT, "Restore it from a copy.")
+
+    def create(self, manifest: Manifest, table: Table, fingerprint: Arrays) -> None:
+        if not self.exists:
+            save_table(table, self.path / _TABLE)
+            write_arrays(self.path / _FINGERPRINT, fingerprint)
+            write_json(self.path / MANIFEST, "run", VERSION, manifest.to_dict())
+
+    def check_accepts(self, manifest: Manifest, fingerprint: Arrays, other: str) -> None:
+        """Refuse to mix this folder's work with that of another config, folds or data."""
+        if not self.exists:
+            if found := [path.name for name in _OUTPUTS for path in self.path.glob(name)]:
+                raise KitError(f"'{self.path}' is not a run, and already holds {some(found)}. Choose another `out`.")
+            return
+        lines = self.manifest().differences(manifest) + data_differences(self.fingerprint(), fingerprint)
+        if lines:
+            raise KitError(
+                f"The run in '{self.path}' differs from {other}:\n  " + "\n  ".join(lines) + "\n"
+                "Nothing was changed. Use the run's own settings and data, or start a new run in another `out`."
+            )
+
+    def adopt(self, parts: Sequence["RunFolder"]) -> None:
+        """Copy in the furthest work on each fold, once every part is known to be the same run."""
+        if not parts:
+            return
+        first, manifest, fingerprint = parts[0], parts[0].manifest(), parts[0].fingerprint()
+        for folder in (self, *parts[1:]):
+            if folder is not self:
+                folder.manifest()
+            folder.check_accepts(manifest, fingerprint, f"the one in '{first.path}'")
+        self.create(manifest, first.table(), fingerprint)
+        for part in parts:
+            for fold in manifest.folds:
+                self.fold(fold).adopt(part.fold(fold))
+            for step in part.compiled.glob("*-cache"):
+                if not (self.compiled / step.name).exists():
+                    copy(step, self.compiled / step.name)
+
+    def drop_compiled(self) -> None:
+        shutil.rmtree(self.compiled, ignore_errors=True)

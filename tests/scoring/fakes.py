@@ -1,0 +1,89 @@
+"""Runs that need no training: a row's "image" is a number in the `images` dict, and a model adds noise."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib.data.table import Table, label_matrix, prediction_columns, target_columns
+
+CLASSES = {"binary": ("0", "1"), "multiclass": ("bcc", "mel", "nv"), "multilabel": ("ETT - Abnormal", "CVC")}
+
+
+def make_table(rows=400, task="binary", prefix="im", seed=0):
+    """Patients with four images each, in four folds. Risk rises with age, and `dx` repeats the label."""
+    random = np.random.default_rng(seed)
+    age = random.uniform(20, 80, rows).round()
+    sick = (random.random(rows) < (age / 90) ** 3).astype(int)
+    frame = pd.DataFrame(
+        {
+            "image": [f"{prefix}{row:05}" for row in random.permutation(rows)],
+            "patient": [f"{prefix}p{row // 4}" for row in range(rows)],
+            "age": age,
+            "site": random.choice(["arm", "leg", "head"], rows),
+            "dx": np.where(sick, "mel", random.choice(["nv", "bcc"], rows)),
+            "fold": np.arange(rows) // 4 % 4,
+        }
+    )
+    labels = {"binary": {"target": sick}, "multilabel": {"ETT - Abnormal": sick, "CVC": np.roll(sick, 1)}}
+    target = {"binary": "target", "multiclass": "dx", "multilabel": CLASSES[task]}[task]
+    return Table(frame.assign(**labels.get(task, {})), "image", target, "patient", CLASSES[task])
+
+
+def make_test(rows=60, task="binary", prefix="te"):
+    """A table without labels, and its images."""
+    table = make_table(rows, task, prefix, seed=1)
+    return Table(table.frame[["image", "patient", "age", "site"]], "image"), images_of(table)
+
+
+def images_of(table):
+    return dict(zip(table.ids, label_matrix(table), strict=True))
+
+
+class FakeRun:
+    complete = True
+    caveats = ()
+
+    def __init__(self, name, skill=1.0, task="binary", metric="auc", rows=400, path=None):
+        self.settings = {"name": name, "skill": skill, "task": task, "metric": metric, "rows": rows}
+        self.name, self.skill, self.metric, self.path = name, skill, metric, path
+        self.table, self.calls = make_table(rows, task), []
+        labels = self.table.frame[target_columns(self.table)]
+        pred = self._predict(self.table, images_of(self.table))
+        self.oof = pd.concat([pred[["image"]], labels, pred.iloc[:, 1:], self.table.frame["fold"]], axis=1)
+        self.test = self._predict(*make_test(task=task))
+
+    def predict(self, table, images, **options):
+        self.calls.append(options)
+        pred = self._predict(table, images)
+        return pred.iloc[1:] if options.get("on_bad") == "skip" else pred
+
+    def estimate_hours(self, table, images, rows, tta=1):
+        return rows * tta / 1000
+
+    def save(self, folder):
+        self.path = Path(folder)
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / "run.json").write_text(json.dumps(self.settings))
+        return self
+
+    def files(self, folder):
+        paths = folder / f"oof_{self.name}.csv", folder / f"submission_{self.name}.csv"
+        self.oof.to_csv(paths[0], index=False)
+        names = {column: column.removeprefix("pred_") for column in self.test} | {"pred": "target"}
+        self.test.rename(columns=names).to_csv(paths[1], index=False)
+        return paths
+
+    def _predict(self, table, images):
+        columns = prediction_columns(self.table)
+        seeds = [zlib.crc32(f"{self.name} {id}".encode()) for id in table.ids]
+        noise = np.array([np.random.default_rng(seed).normal(size=len(columns)) for seed in seeds])
+        odds = np.exp(self.skill * np.array([images[id] for id in table.ids]) + noise - 1)
+        pred = odds / (odds.sum(axis=1, keepdims=True) if self.table.task == "multiclass" else 1 + odds)
+        return pd.concat([table.frame[[table.id]], pd.DataFrame(pred, columns=columns)], axis=1)
+
+
+def load_fake(folder):
+    return FakeRun(**json.loads((folder / "run.json").read_text()), path=folder)

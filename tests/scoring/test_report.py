@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
+
+from kitlib.data.table import label_matrix, prediction_columns
+from kitlib.scoring.bootstrap import interval, resampled_scores
+from kitlib.scoring.metrics import METRICS, score_matrix
+from kitlib.scoring.report import fold_scores
+from tests.scoring.fakes import CLASSES, FakeRun
+
+
+def test_scores_per_fold_pooled_and_ranked():
+    run = FakeRun("a")
+    oof = run.oof.assign(pred=run.oof.pred + run.oof.fold)  # Folds that are calibrated differently.
+    scores = fold_scores(run.table, oof, "auc")
+    assert scores.fold.tolist() == ["0", "1", "2", "3", "pooled", "pooled, ranked within folds"]
+    expected = [roc_auc_score(rows.target, rows.pred) for _, rows in oof.groupby("fold")]
+    expected += [roc_auc_score(oof.target, pred) for pred in (oof.pred, oof.groupby("fold").pred.rank())]
+    assert scores.score.tolist() == pytest.approx(expected)
+    assert scores.score[5] > scores.score[4] + 0.1
+    assert ((scores.low < scores.score) & (scores.score < scores.high)).all()
+    assert scores.equals(fold_scores(run.table, oof.sample(frac=1, random_state=0), "auc"))
+
+
+def test_only_the_folds_given_are_scored_and_one_class_shows_as_nan():
+    run = FakeRun("a")
+    oof = run.oof.query("fold == 0 or (fold == 2 and target == 0)")
+    scores = fold_scores(run.table, oof, "pauc").set_index("fold").score
+    assert scores.isna().to_dict() == {"0": False, "2": True, "pooled": False, scores.index[-1]: False}
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("task", CLASSES)
+def test_a_resample_scores_as_the_rows_of_the_drawn_groups_do(task, metric):
+    run = FakeRun("a", task=task, rows=120)
+    y, pred = label_matrix(run.table), run.oof[prediction_columns(run.table)].to_numpy().round(1)
+    groups = np.arange(120) // 4
+    samples = resampled_scores(y, pred, groups, metric, task)
+    for sample, drawn in zip(samples, np.random.default_rng(0).integers(30, size=(3, 30)), strict=False):
+        rows = np.concatenate([np.flatnonzero(groups == group) for group in drawn])
+        assert sample == pytest.approx(score_matrix(y[rows], pred[rows], metric, task))
+
+
+@pytest.mark.slow
+def test_intervals_cover_the_true_auc_when_patients_are_correlated():
+    """Scores are N(1.2, 1) against N(0, 1), and 70% of their variance is the patient's."""
+    truth, patients, trials = norm.cdf(1.2 / np.sqrt(2)), np.arange(800) // 8, 200
+    covered = {"patients": 0, "rows": 0}
+    for seed in range(trials):
+        random = np.random.default_rng(seed)
+        y = (random.random(800) < random.beta(0.5, 1.5, 100)[patients])[:, None]
+        noise = np.sqrt(0.7) * random.normal(size=100)[patients] + np.sqrt(0.3) * random.normal(size=800)
+        for unit, groups in (("patients", patients), ("rows", np.arange(800))):
+            low, high = interval(resampled_scores(y, 1.2 * y + noise[:, None], groups, "auc", "binary"))
+            covered[unit] += low <= truth <= high
+    assert 0.90 <= covered["patients"] / trials <= 0.99
+    assert covered["rows"] / trials < 0.90
