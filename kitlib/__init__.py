@@ -4,11 +4,35 @@ The names in `__all__` are the public API. Everything else is private and may ch
 Importing kitlib loads neither TensorFlow, JAX nor Keras.
 """
 
-from kitlib._errors import KitError, KitWarning
-
 __version__ = "0.1.0"
 
+from kitlib import kaggle, plots
+from kitlib._errors import KitError, KitWarning
+from kitlib.data.audit import audit
+from kitlib.data.demo import demo_data
+from kitlib.data.folds import make_folds
+from kitlib.data.reading import read_table
+from kitlib.data.records import Records, open_records
+from kitlib.data.table import Table
+from kitlib.data.writer import write_records
+from kitlib.runtime.batch import steps_per_epoch
+from kitlib.runtime.hardware import Hardware, setup
+from kitlib.scoring.blend import Blend, blend
+from kitlib.scoring.compare import compare
+from kitlib.scoring.metrics import score
+from kitlib.scoring.stack import Stack, stack
+from kitlib.scoring.submission import write_submission
+from kitlib.training.augment.options import Augment
+from kitlib.training.config import Config
+from kitlib.training.cross_validation import cross_validate, fit_all
+from kitlib.training.external import External
+from kitlib.training.own_model import dataset, predict
+from kitlib.training.run import Run, load_run
+from kitlib.training.runs import list_runs, merge_runs
+
 __all__ = [
-    "KitError",
-    "KitWarning",
+    "Augment", "Blend", "Config", "External", "Hardware", "KitError", "KitWarning", "Records", "Run", "Stack", "Table",
+    "audit", "blend", "compare", "cross_validate", "dataset", "demo_data", "fit_all", "kaggle", "list_runs", "load_run",
+    "make_folds", "merge_runs", "open_records", "plots", "predict", "read_table", "score", "setup", "stack",
+    "steps_per_epoch", "write_records", "write_submission",
 ]
