@@ -78,11 +78,16 @@ def setup(
     """
     global _current
     check_choice("require", require, (None, "tpu", "gpu", "cpu"))
-    for name, value in (("simulate", 1 if simulate is None else simulate), ("cores_per_replica", cores_per_replica)):
+    for name, value in (
+        ("simulate", 1 if simulate is None else simulate),
+        ("cores_per_replica", cores_per_replica),
+    ):
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise KitError(f"{name}={value!r} is not valid. Give a whole number of at least 1.")
     if simulate and require in ("tpu", "gpu"):
-        raise KitError(f"simulate={simulate} runs on the CPU, and require={require!r} forbids that. Drop one.")
+        raise KitError(
+            f"simulate={simulate} runs on the CPU, and require={require!r} forbids that. Drop one."
+        )
     _check_keras_backend()
     _keep_libtpu_offline(hosts)
     if simulate:
@@ -109,7 +114,9 @@ def arrange(devices: Sequence[Any], cores_per_replica: int) -> Hardware:
     devices = sorted(devices, key=lambda device: (device.process_index, device.id))
     hosts = len({device.process_index for device in devices})
     per_host = len(devices) // hosts
-    check_choice("cores_per_replica", cores_per_replica, [n for n in range(1, per_host + 1) if per_host % n == 0])
+    check_choice(
+        "cores_per_replica", cores_per_replica, [n for n in range(1, per_host + 1) if per_host % n == 0]
+    )
     ids = [device.id for device in devices]
     grid = zip(*(getattr(device, "coords", (index,)) for index, device in enumerate(devices)), strict=True)
     return Hardware(

@@ -33,7 +33,9 @@ class Placement:
 
     def split(self, own_rows: Any) -> Any:
         """Send this host's rows of a batch to its devices."""
-        return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(self.by_example, rows), own_rows)
+        return jax.tree.map(
+            lambda rows: jax.make_array_from_process_local_data(self.by_example, rows), own_rows
+        )
 
 
 def to_host(replicated: Any) -> Any:

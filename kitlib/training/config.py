@@ -125,7 +125,9 @@ class Config(Settings):
         except (TypeError, ValueError) as error:
             raise KitError(f"This is not the text that Config.to_json() gives: {error}") from error
         if (version := settings.pop("version", _VERSION)) != _VERSION:
-            raise KitError(f"This config has format {version}, and this kitlib reads {_VERSION}. Use a newer one.")
+            raise KitError(
+                f"This config has format {version}, and this kitlib reads {_VERSION}. Use a newer one."
+            )
         return cls(**settings)
 
     @property
@@ -158,7 +160,9 @@ class Config(Settings):
             self._set("positive_class", str(self.positive_class))
         if isinstance(self.class_weights, Mapping):
             weighted = self.class_weights.items()
-            self._set("class_weights", {str(k): checked_number("class_weights", w, "[0, inf)") for k, w in weighted})
+            self._set(
+                "class_weights", {str(k): checked_number("class_weights", w, "[0, inf)") for k, w in weighted}
+            )
         elif self.class_weights not in (None, "balanced"):
             raise KitError(
                 f"class_weights={self.class_weights!r} is not valid. "
@@ -185,15 +189,18 @@ class Config(Settings):
             ),
             'weight_decay needs optimizer="adamw" or "sgd".': self.optimizer == "adam" and self.weight_decay,
             'momentum needs optimizer="sgd".': self.optimizer != "sgd" and self.momentum != Config.momentum,
-            'focal_gamma needs loss="focal".': self.loss != "focal" and self.focal_gamma != Config.focal_gamma,
+            'focal_gamma needs loss="focal".': self.loss != "focal"
+            and self.focal_gamma != Config.focal_gamma,
             'plateau_factor and plateau_patience need schedule="plateau".': (
                 self.schedule != "plateau"
-                and (self.plateau_factor, self.plateau_patience) != (Config.plateau_factor, Config.plateau_patience)
+                and (self.plateau_factor, self.plateau_patience)
+                != (Config.plateau_factor, Config.plateau_patience)
             ),
             'monitor needs schedule="plateau", early_stopping or best_epoch.': (
                 self.monitor != Config.monitor and not watches
             ),
-            "resample needs positive_share.": self.positive_share is None and self.resample != Config.resample,
+            "resample needs positive_share.": self.positive_share is None
+            and self.resample != Config.resample,
             f"warmup_epochs={self.warmup_epochs} must be below epochs={self.epochs}.": (
                 (self.warmup_epochs or 0) >= self.epochs
             ),
@@ -212,6 +219,8 @@ class Config(Settings):
                 raise KitError(message)
 
 
-def require_config(config: object) -> None:
+def check_config(config: object) -> None:
     if not isinstance(config, Config):
-        raise KitError(f"`config` must be a kit.Config(...), but is a {type(config).__name__}. Check the arguments' order.")
+        raise KitError(
+            f"`config` must be a kit.Config(...), but is a {type(config).__name__}. Check the arguments' order."
+        )

@@ -10,15 +10,15 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib.data.folds import check_folds
-from kitlib.data.records import Records
+from kitlib.data.records import Records, check_records
 from kitlib.runtime.batch import global_batch
 from kitlib.runtime.hardware import Hardware, current
 from kitlib.runtime.hosts import on_leader, say
 from kitlib.training.batches import TrainingBatches
 from kitlib.training.budget import Budget, OutOfTime
-from kitlib.training.config import Config, require_config
+from kitlib.training.config import Config, check_config
 from kitlib.training.examples import ALL_ROWS, Examples, chosen_folds, fold_name
-from kitlib.training.external import External, require_records
+from kitlib.training.external import External
 from kitlib.training.metadata import Encoder
 from kitlib.training.run import Run
 from kitlib.training.runs import Source, as_folders, publish
@@ -49,8 +49,8 @@ def cross_validate(
     `folds` trains only those. `hours` stops cleanly before the machine has run that long.
     `external` records join the training rows. `tensorboard` and `profile` write logs and a JAX trace.
     """
-    require_config(config)
-    require_records("train", train)
+    check_config(config)
+    check_records(train, "train")
     check_folds(train.table)
     job = _Job(config, Examples(config, train, external), test, out, Budget(hours), tensorboard)
     return job.run(folds, resume_from, profile)
@@ -69,7 +69,7 @@ def fit_all(
     profile: bool = False,
 ) -> Run:
     """Train one model on every row, as `cross_validate` trains a fold. Nothing is held out, so it has no score."""
-    require_config(config)
+    check_config(config)
     if config.schedule == "plateau" or config.early_stopping or config.best_epoch:
         raise KitError(
             'A fit on all rows has no validation to steer schedule="plateau", early_stopping or best_epoch. '
@@ -77,14 +77,22 @@ def fit_all(
         )
     examples = Examples(config, train, external)
     if (examples.labels == examples.labels[0]).all():
-        raise KitError("Every training row has the same label, so there is nothing to learn. Check the target column.")
+        raise KitError(
+            "Every training row has the same label, so there is nothing to learn. Check the target column."
+        )
     examples.folds = np.full_like(examples.folds, ALL_ROWS)
     return _Job(config, examples, test, out, Budget(hours), tensorboard).run(None, resume_from, profile)
 
 
 class _Job:
     def __init__(
-        self, config: Config, examples: Examples, test: Records | None, out: PathLike, budget: Budget, tensorboard: bool
+        self,
+        config: Config,
+        examples: Examples,
+        test: Records | None,
+        out: PathLike,
+        budget: Budget,
+        tensorboard: bool,
     ) -> None:
         self.hardware = current()
         # These import Keras, which has to come after the hardware is set up.
@@ -92,8 +100,10 @@ class _Job:
         from kitlib.training.start import Start
 
         if test is not None:
-            require_records("test", test)
-            Encoder.fit(examples.metadata, examples.metadata_sizes).encode(test.table.frame)  # Fail now, not in an hour.
+            check_records(test, "test")
+            Encoder.fit(examples.metadata, examples.metadata_sizes).encode(
+                test.table.frame
+            )  # Fail now, not in an hour.
         self.examples, self.test, self.budget, self.tensorboard = examples, test, budget, tensorboard
         self.folder = RunFolder(out)
         blueprint, own_weights = draft_blueprint(config, examples)
@@ -109,7 +119,9 @@ class _Job:
             on_leader(self.start.digest),
         )
 
-    def run(self, folds: Sequence[int] | None, resume_from: Source | Sequence[Source] | None, profile: bool) -> Run:
+    def run(
+        self, folds: Sequence[int] | None, resume_from: Source | Sequence[Source] | None, profile: bool
+    ) -> Run:
         wanted = chosen_folds(folds, self.manifest.folds)
         with ExitStack() as held:
             on_leader(lambda: bool(held.enter_context(lock(self.folder.path))))
@@ -128,7 +140,9 @@ class _Job:
     def _open(self, earlier: list[RunFolder]) -> Manifest:
         """Check this call against all earlier work, and only then copy that work in."""
         manifest = self.manifest
-        if known := [folder for folder in (self.folder, *earlier) if folder.exists or folder is not self.folder]:
+        if known := [
+            folder for folder in (self.folder, *earlier) if folder.exists or folder is not self.folder
+        ]:
             manifest = _as_stored(manifest, known[0].manifest(), self.hardware)
         for folder in (self.folder, *earlier):
             folder.check_accepts(manifest, self.fingerprint, "this call")
@@ -153,17 +167,24 @@ class _Job:
         plans = [TrainingBatches(blueprint.config, self.examples, fold, replicas) for fold in folds]
         self.budget.require()
         done = on_leader(lambda: [len(self.folder.fold(fold).history()) for fold in folds])
-        work = np.sum([plan.work(epochs, len(self.test or ())) for plan, epochs in zip(plans, done, strict=True)], axis=0)
+        work = np.sum(
+            [plan.work(epochs, len(self.test or ())) for plan, epochs in zip(plans, done, strict=True)],
+            axis=0,
+        )
         step = TrainingStep(blueprint, self.manifest.precision, Placement(self.hardware))
         self.start.load_shared(step.network)
         trace = self.folder.path / "profile" if profile else None
-        trainer = Trainer(step, self.examples, self.test, self.start, self.budget, int(work[0]), int(work[1]), trace)
+        trainer = Trainer(
+            step, self.examples, self.test, self.start, self.budget, int(work[0]), int(work[1]), trace
+        )
         for batches in plans:
             stored = self.folder.fold(batches.fold)
             say(self._announce(batches))
             self.budget.require()
             with compilation_cache_in(self.folder.compiled):
-                result = trainer.train(batches, on_leader(stored.load_checkpoint), partial(self._save, stored))
+                result = trainer.train(
+                    batches, on_leader(stored.load_checkpoint), partial(self._save, stored)
+                )
             on_leader(partial(stored.finish, *result))
 
     def _save(self, stored: FoldFolder, checkpoint: Checkpoint) -> None:
@@ -201,6 +222,8 @@ def _as_stored(manifest: Manifest, stored: Manifest, hardware: Hardware) -> Mani
             f"This run has a global batch of {stored.global_batch}, which {hardware.replicas} replicas cannot share. "
             "Resume it on a number of replicas that divides it, or start a new run in another `out`."
         )
-    say(f"Keeping this run's global batch of {stored.global_batch}: {batch_size} for each of {hardware.replicas} replica(s).")
+    say(
+        f"Keeping this run's global batch of {stored.global_batch}: {batch_size} for each of {hardware.replicas} replica(s)."
+    )
     blueprint = replace(manifest.blueprint, config=config.replace(batch_size=batch_size))
     return replace(manifest, blueprint=blueprint, global_batch=stored.global_batch)

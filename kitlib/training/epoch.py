@@ -38,7 +38,11 @@ def host_batches(
 
 
 def training_feeder(
-    batches: TrainingBatches, images: Images, metadata: Mapping[str, np.ndarray], placement: Placement, epoch: int
+    batches: TrainingBatches,
+    images: Images,
+    metadata: Mapping[str, np.ndarray],
+    placement: Placement,
+    epoch: int,
 ) -> Feeder:
     """Batches from `epoch` to the fold's end, so that the next epoch's are ready when validation ends."""
     steps = range(epoch * batches.steps, batches.config.epochs * batches.steps)
@@ -69,7 +73,9 @@ def train_epoch(
             if not math.isfinite(losses[-1]):
                 raise diverged(f"The loss became {losses[-1]} at step {len(losses)} of {title}")
 
-    bar = tqdm(desc=title, total=len(rates), leave=False, file=sys.stdout, mininterval=2, disable=not is_leader())
+    bar = tqdm(
+        desc=title, total=len(rates), leave=False, file=sys.stdout, mininterval=2, disable=not is_leader()
+    )
     with bar, explaining_memory(step.config), ExitStack() as tracing:
         batch = feeder.next()  # Before the clock starts: a new pipeline needs a moment to fill.
         if trace is not None:
@@ -87,7 +93,9 @@ def train_epoch(
                 batch = feeder.next(devices_idle=loss.is_ready)
         collect(keep=0)
     seconds = time.perf_counter() - began
-    count, rate = to_host([state["optimizer"][index] for index in (step.updater.count_index, step.updater.rate_index)])
+    count, rate = to_host(
+        [state["optimizer"][index] for index in (step.updater.count_index, step.updater.rate_index)]
+    )
     return state, {
         "step": int(count),
         "learning_rate": float(rate),

@@ -7,10 +7,10 @@ import pandas as pd
 
 from kitlib._errors import KitError, some, warn
 from kitlib.data.ids import bare_ids
-from kitlib.data.records import Records
+from kitlib.data.records import Records, check_records
 from kitlib.data.table import FOLD, Table, fold_numbers, group_keys, label_matrix, target_columns
 from kitlib.training.config import Config
-from kitlib.training.external import External, external_labels, label_words, renamed_frame, require_records
+from kitlib.training.external import External, external_labels, label_words, renamed_frame
 from kitlib.training.metadata import as_numbers, as_word, column_sizes, require_columns
 from kitlib.training.targets import Targets
 
@@ -19,7 +19,7 @@ ALL_ROWS = -1  # The "fold" of a final fit: like rows in fold -1, nothing is val
 
 class Examples:
     def __init__(self, config: Config, train: Records, external: Sequence[Records | External] = ()) -> None:
-        require_records("train", train)
+        check_records(train, "train")
         external = [external] if isinstance(external, Records | External) else external
         self.external = [part if isinstance(part, External) else External(part) for part in external]
         self.records = [train, *(part.records for part in self.external)]
@@ -75,7 +75,9 @@ class Examples:
             frame = renamed_frame(part)
             remedy = "Map one to it with kit.External(records, columns={...}), or add it empty."
             require_columns(frame, columns, "The external table", remedy)
-            numbers = {name: as_numbers(frame[name]) for name in columns if pd.api.types.is_numeric_dtype(own[name])}
+            numbers = {
+                name: as_numbers(frame[name]) for name in columns if pd.api.types.is_numeric_dtype(own[name])
+            }
             frames.append(frame[list(columns)].assign(**numbers))
         return pd.concat(frames, ignore_index=True)
 
@@ -95,11 +97,15 @@ def chosen_folds(folds: Iterable[int] | None, known: list[int]) -> list[int]:
 
 def _check_task(config: Config, table: Table) -> None:
     if leaked := [name for name in config.metadata if name in (*target_columns(table), FOLD, table.id)]:
-        raise KitError(f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it.")
+        raise KitError(
+            f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it."
+        )
     target_columns(table)
     for name in ("train_target", "positive_share"):
         if getattr(config, name) is not None and table.task != "binary":
-            raise KitError(f"{name} needs a binary target, but this table's is {table.task}. Leave it as None.")
+            raise KitError(
+                f"{name} needs a binary target, but this table's is {table.task}. Leave it as None."
+            )
 
 
 def _own_targets(config: Config, table: Table, external: Sequence[External]) -> tuple[Targets, np.ndarray]:
@@ -108,10 +114,14 @@ def _own_targets(config: Config, table: Table, external: Sequence[External]) -> 
     name = config.train_target
     require_columns(table.frame, [name], "The training table", "Correct `train_target`.")
     if (empty := table.frame[name].isna().to_numpy()).any():
-        raise KitError(f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, for example with 'unknown'.")
+        raise KitError(
+            f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, for example with 'unknown'."
+        )
     words = table.frame[name].map(as_word).to_numpy(object)
     if config.positive_class not in words:
-        raise KitError(f"positive_class={config.positive_class!r} is not in {name!r}: {some(sorted(set(words)), 12)}.")
+        raise KitError(
+            f"positive_class={config.positive_class!r} is not in {name!r}: {some(sorted(set(words)), 12)}."
+        )
     if (differ := (words == config.positive_class) != (label_matrix(table)[:, 0] == 1)).any():
         raise KitError(
             f"{name} = {config.positive_class!r} must mark exactly the positive rows, but it disagrees with "

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
-from kitlib.data.records import Records
+from kitlib.data.records import Records, check_records
 from kitlib.data.table import label_matrix, target_columns
 from kitlib.training.metadata import as_word, require_columns
 from kitlib.training.targets import Targets
@@ -26,15 +26,9 @@ class External:
     columns: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_records("external", self.records)
-        require_columns(self.records.table.frame, list(self.columns), "The external table", "Correct `columns`.")
-
-
-def require_records(name: str, value: object) -> None:
-    if not isinstance(value, Records):
-        raise KitError(
-            f"`{name}` must be Records, but is a {type(value).__name__}. "
-            "Make them with write_records(...), or open them with open_records(...)."
+        check_records(self.records, "external")
+        require_columns(
+            self.records.table.frame, list(self.columns), "The external table", "Correct `columns`."
         )
 
 
@@ -54,7 +48,10 @@ def label_words(external: External, train_target: str | None) -> pd.Series:
     else:
         values = table.frame[target_columns(table)[0]]
     words = values.astype(object).map(as_word, na_action="ignore").fillna("(empty)")
-    mapping = {as_word(theirs): as_word(int(ours) if isinstance(ours, bool) else ours) for theirs, ours in external.labels.items()}
+    mapping = {
+        as_word(theirs): as_word(int(ours) if isinstance(ours, bool) else ours)
+        for theirs, ours in external.labels.items()
+    }
     # Another set's 1 need not be ours, so a map of numbers has to name them all.
     if unmapped := [word for word in words.unique() if mapping and word not in mapping and word.isdigit()]:
         raise KitError(f"The external labels {some(unmapped)} are not in `labels`. Map every one.")
@@ -66,7 +63,11 @@ def external_labels(external: External, targets: Targets, train_target: str | No
     table = external.records.table
     if targets.task == "multilabel" or table.task == "multilabel":
         return _label_columns(external, targets)
-    if targets.task == table.task == "binary" and not external.labels and table.classes in (("0", "1"), targets.classes):
+    if (
+        targets.task == table.task == "binary"
+        and not external.labels
+        and table.classes in (("0", "1"), targets.classes)
+    ):
         return label_matrix(table)  # This lets soft labels through.
     words = label_words(external, train_target)
     valid: Sequence[str] = (*targets.classes, "0", "1") if targets.task == "binary" else targets.classes

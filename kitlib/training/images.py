@@ -29,7 +29,9 @@ class RecordImages:
     def __init__(self, sets: Sequence[Records], *, cache: bool = True) -> None:
         self._sets = sets
         self._starts = np.cumsum([0, *map(len, sets)])
-        self.cached = cache and sum(int(records._sizes.sum()) for records in sets) < _CACHE_SHARE * available_memory()
+        self.cached = (
+            cache and sum(int(records._sizes.sum()) for records in sets) < _CACHE_SHARE * available_memory()
+        )
         self._cache: dict[int, bytes] = {}
 
     def read(self, rows: np.ndarray) -> list[bytes]:
@@ -49,7 +51,9 @@ class RecordImages:
 class FileImages:
     """The user's images, as the very JPEG bytes that the record writer would store for them."""
 
-    def __init__(self, source: ImageSource, ids: np.ndarray, preprocessing: Preprocessing, *, fill: bool) -> None:
+    def __init__(
+        self, source: ImageSource, ids: np.ndarray, preprocessing: Preprocessing, *, fill: bool
+    ) -> None:
         self._source, self._ids, self._preprocessing, self._fill = source, ids, preprocessing, fill
         self.unreadable: dict[int, str] = {}
         blank = io.BytesIO()
@@ -58,10 +62,14 @@ class FileImages:
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         # Padding repeats a row, which is then read once.
-        images = [image for row, copies in groupby(rows.tolist()) for image in [self._read(row)] * len(list(copies))]
+        images = [
+            image for row, copies in groupby(rows.tolist()) for image in [self._read(row)] * len(list(copies))
+        ]
         if self.unreadable and not self._fill:
             named = (f"{self._ids[row]} ({reason})" for row, reason in sorted(self.unreadable.copy().items()))
-            raise KitError(f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill" to give them a default.')
+            raise KitError(
+                f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill" to give them a default.'
+            )
         return images
 
     def describe(self, row: int) -> str:

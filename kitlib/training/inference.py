@@ -52,22 +52,36 @@ class Inference:
         blueprint = self._blueprint
         network = Network(blueprint, _precision(precision))
         self._load(network, fold)
-        origin = Origin(blueprint.config, blueprint.targets, blueprint.metadata_sizes, self._results[fold].encoder)
+        origin = Origin(
+            blueprint.config, blueprint.targets, blueprint.metadata_sizes, self._results[fold].encoder
+        )
         network.probabilities._kitlib_origin = origin
         return network.probabilities
 
     def predict(
-        self, table: Table | Records, images: PathLike | None, folds: list[int], tta: int | None, on_bad: str, precision: str | None
+        self,
+        table: Table | Records,
+        images: PathLike | None,
+        folds: list[int],
+        tta: int | None,
+        on_bad: str,
+        precision: str | None,
     ) -> tuple[Table, np.ndarray, np.ndarray]:
         """The table, the predictions [fold, row, column], and which rows could not be read."""
         targets, views = self._blueprint.targets, self._views(tta)
         with self._opened(table, images, on_bad) as (table, source):
             step, members = self._prepare(table, folds, precision)
             predictor = Predictor(step, source, np.arange(len(table)), table.ids, views)
-            outputs = predictor.predict(members, lambda logits: targets.scored(probabilities(logits, targets.softmax)))
-        bad = np.isin(np.arange(len(table)), list(source.unreadable) if isinstance(source, FileImages) else [])
+            outputs = predictor.predict(
+                members, lambda logits: targets.scored(probabilities(logits, targets.softmax))
+            )
+        bad = np.isin(
+            np.arange(len(table)), list(source.unreadable) if isinstance(source, FileImages) else []
+        )
         if bad.all():
-            raise KitError(f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids.")
+            raise KitError(
+                f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids."
+            )
         return table, outputs, bad
 
     def estimate_seconds(
@@ -93,12 +107,16 @@ class Inference:
         stored = self._folder.fold(fold)
         network.set_weights(on_leader(stored.weights), stored.path)
 
-    def _prepare(self, table: Table, folds: list[int], precision: str | None) -> tuple[PredictionStep, list[Member]]:
+    def _prepare(
+        self, table: Table, folds: list[int], precision: str | None
+    ) -> tuple[PredictionStep, list[Member]]:
         metadata = [self._results[fold].encoder.encode(table.frame) for fold in folds]
         blueprint, key = self._blueprint, (current(), _precision(precision))
         if key not in self._steps:
             network = Network(blueprint, key[1])
-            step = PredictionStep(network.logits, blueprint.config, Placement(key[0]), blueprint.metadata_sizes)
+            step = PredictionStep(
+                network.logits, blueprint.config, Placement(key[0]), blueprint.metadata_sizes
+            )
             self._steps[key] = network, step
         network, step = self._steps[key]
         members: list[Member] = []
@@ -108,12 +126,17 @@ class Inference:
         return step, members
 
     @contextmanager
-    def _opened(self, table: Table | Records, images: PathLike | None, on_bad: str) -> Iterator[tuple[Table, Images]]:
+    def _opened(
+        self, table: Table | Records, images: PathLike | None, on_bad: str
+    ) -> Iterator[tuple[Table, Images]]:
         if isinstance(table, Records) and images is None:
             yield table.table, RecordImages([table], cache=False)
         elif isinstance(table, Table) and images is not None:
             with open_images(images, table) as source:
-                yield table, FileImages(source, table.ids, self._manifest.preprocessing, fill=on_bad == "fill")
+                yield (
+                    table,
+                    FileImages(source, table.ids, self._manifest.preprocessing, fill=on_bad == "fill"),
+                )
         else:
             raise KitError("Pass Records alone, or a Table from read_table(...) and the place of its images.")
 

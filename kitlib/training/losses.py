@@ -56,7 +56,9 @@ def loss_weights(config: Config, targets: Targets, labels: np.ndarray, epoch: np
     if config.class_weights == "balanced":
         absent, present = 0.5 / (1 - share), 1 / ((len(share) if targets.softmax else 2) * share)
     else:
-        absent, present = _named_weights(targets, config.class_weights if isinstance(config.class_weights, Mapping) else {})
+        absent, present = _named_weights(
+            targets, config.class_weights if isinstance(config.class_weights, Mapping) else {}
+        )
     if targets.softmax:
         return (labels @ present[:, None]).astype(np.float32)
     return (labels * present + (1 - labels) * absent).astype(np.float32)

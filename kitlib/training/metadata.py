@@ -20,7 +20,9 @@ def column_sizes(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, int]:
 
 def require_columns(frame: pd.DataFrame, columns: Sequence[str], where: str, remedy: str) -> None:
     if missing := [name for name in columns if name not in frame]:
-        raise KitError(f"{where} has no column {some(map(repr, missing))}. It has: {some(frame, 20)}. {remedy}")
+        raise KitError(
+            f"{where} has no column {some(map(repr, missing))}. It has: {some(frame, 20)}. {remedy}"
+        )
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,20 @@ class Encoder:
 
     def encode(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
         """Code 0 is a missing or unseen category. A missing number is the mean, with a flag beside it."""
-        require_columns(frame, [*self.categories, *self.scales], "The table", "The model takes it as metadata.")
+        require_columns(
+            frame, [*self.categories, *self.scales], "The table", "The model takes it as metadata."
+        )
         inputs = {}
         if self.categories:
-            codes = [pd.Index(known).get_indexer(_words(frame[name])) + 1 for name, known in self.categories.items()]
+            codes = [
+                pd.Index(known).get_indexer(_words(frame[name])) + 1
+                for name, known in self.categories.items()
+            ]
             inputs["categories"] = np.stack(codes, axis=1).astype(np.int32)
         if self.scales:
-            scaled = np.stack([(as_numbers(frame[name]) - m) / sd for name, (m, sd) in self.scales.items()], axis=1)
+            scaled = np.stack(
+                [(as_numbers(frame[name]) - m) / sd for name, (m, sd) in self.scales.items()], axis=1
+            )
             inputs["numbers"] = np.hstack([np.nan_to_num(scaled), np.isnan(scaled)]).astype(np.float32)
         return inputs
 

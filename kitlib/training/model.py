@@ -24,7 +24,12 @@ _METADATA_WIDTH = 32
 @contextmanager
 def building(precision: str, seed: int) -> Iterator[None]:
     """Build seeded, in `precision` and in the host's memory, and leave Keras's globals as they were."""
-    before = keras.config.dtype_policy(), keras.distribution.distribution(), random.getstate(), np.random.get_state()
+    before = (
+        keras.config.dtype_policy(),
+        keras.distribution.distribution(),
+        random.getstate(),
+        np.random.get_state(),
+    )
     host = None
     with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
         host = jax.local_devices(backend="cpu")[0]
@@ -107,13 +112,19 @@ def _capture(config: Config, function: Callable[..., Any]) -> tuple[str, list[np
     with building("bfloat16", config.seed):
         model = function(config.size) if inspect.signature(function).parameters else function()
         if not isinstance(model, keras.Model):
-            raise KitError(f"Your backbone function must return a keras.Model, but gave {type(model).__name__}.")
+            raise KitError(
+                f"Your backbone function must return a keras.Model, but gave {type(model).__name__}."
+            )
         try:
             rank = len(model(keras.Input((config.size, config.size, 3))).shape)
         except (ValueError, AttributeError) as error:
-            raise KitError(f"Your backbone must turn {config.size} px RGB images into one tensor: {error}") from error
+            raise KitError(
+                f"Your backbone must turn {config.size} px RGB images into one tensor: {error}"
+            ) from error
     if rank not in (2, 4):
-        raise KitError("Your backbone must give [batch, channels] or [batch, height, width, channels]. Pool it.")
+        raise KitError(
+            "Your backbone must give [batch, channels] or [batch, height, width, channels]. Pool it."
+        )
     try:
         return model.to_json(), model.get_weights()
     except (TypeError, NotImplementedError) as error:
@@ -122,7 +133,9 @@ def _capture(config: Config, function: Callable[..., Any]) -> tuple[str, list[np
 
 def _from_json(architecture: str, precision: str) -> keras.Model:
     try:
-        return keras.models.model_from_json(architecture.replace('"mixed_bfloat16"', f'"{KERAS_POLICIES[precision]}"'))
+        return keras.models.model_from_json(
+            architecture.replace('"mixed_bfloat16"', f'"{KERAS_POLICIES[precision]}"')
+        )
     except (TypeError, ValueError, NotImplementedError) as error:
         raise _not_storable(error) from error
 

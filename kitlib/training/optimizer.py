@@ -15,7 +15,9 @@ _ADAMW_DECAY = 0.01
 class Updater:
     def __init__(self, config: Config, variables: Sequence[keras.Variable]) -> None:
         self._config = config
-        self._is_kernel = ["kernel" in variable.name or variable.name == "embeddings" for variable in variables]
+        self._is_kernel = [
+            "kernel" in variable.name or variable.name == "embeddings" for variable in variables
+        ]
         shared = {"global_clipnorm": config.clip_norm, "weight_decay": config.weight_decay or None}
         if config.optimizer == "sgd":
             self.keras = keras.optimizers.SGD(momentum=config.momentum, **shared)
@@ -30,12 +32,17 @@ class Updater:
         self.count_index = positions[id(self.keras.iterations)]
         self.rate_index = positions[id(self.keras.learning_rate)]
 
-    def update(self, state: list[Any], gradients: list[Any], weights: list[Any], rate: Any) -> tuple[list[Any], list[Any]]:
+    def update(
+        self, state: list[Any], gradients: list[Any], weights: list[Any], rate: Any
+    ) -> tuple[list[Any], list[Any]]:
         state = [rate if index == self.rate_index else value for index, value in enumerate(state)]
         weights, state = self.keras.stateless_apply(state, gradients, weights)
         low, high = self._config.clip_weight_min, self._config.clip_weight_max
         if low is not None or high is not None:
-            weights = [jnp.clip(w, low, high) if kernel else w for w, kernel in zip(weights, self._is_kernel, strict=True)]
+            weights = [
+                jnp.clip(w, low, high) if kernel else w
+                for w, kernel in zip(weights, self._is_kernel, strict=True)
+            ]
         return weights, state
 
     def average(self, averaged: Any, weights: Any, state: list[Any]) -> Any:

@@ -9,15 +9,14 @@ import pandas as pd
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
 from kitlib.data.folds import check_folds
-from kitlib.data.records import Records
+from kitlib.data.records import Records, check_records
 from kitlib.data.table import fold_numbers
 from kitlib.runtime.batch import global_batch
 from kitlib.runtime.hardware import current, distribute_keras
 from kitlib.training.augment import effects
 from kitlib.training.batches import PredictionBatches, TrainingBatches
-from kitlib.training.config import Config, require_config
+from kitlib.training.config import Config, check_config
 from kitlib.training.examples import ALL_ROWS, Examples, chosen_folds
-from kitlib.training.external import require_records
 from kitlib.training.images import RecordImages
 from kitlib.training.pipeline import Pipeline
 
@@ -29,7 +28,7 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     Otherwise that fold in the table's order, as (images, labels, weights), with weight 0 on the padding.
     Without `fold`, all rows.
     """
-    require_config(config)
+    check_config(config)
     rows = _rows_of(records, fold)
     if config.metadata:
         raise KitError("kit.dataset gives images alone. Use config.replace(metadata=()), or cross_validate.")
@@ -40,9 +39,15 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     if training:
         if fold is not None:
             check_folds(records.table)
-        batches = TrainingBatches(config, Examples(config, records), ALL_ROWS if fold is None else fold, hardware.replicas)
+        batches = TrainingBatches(
+            config, Examples(config, records), ALL_ROWS if fold is None else fold, hardware.replicas
+        )
         return _training(pipeline, batches)
-    labels = np.zeros((len(records), 1), np.float32) if records.table.target is None else Examples(config, records).labels
+    labels = (
+        np.zeros((len(records), 1), np.float32)
+        if records.table.target is None
+        else Examples(config, records).labels
+    )
     return _evaluation(pipeline, PredictionBatches(config, rows, records.ids, size, views=1), labels)
 
 
@@ -50,7 +55,9 @@ def _training(pipeline: Pipeline, batches: TrainingBatches) -> Any:
     tf, epochs = tensorflow(), itertools.count()
 
     def steps_of_next_epoch(_: Any) -> Any:
-        first = tf.ensure_shape(tf.numpy_function(lambda: np.int64(next(epochs) * batches.steps), [], tf.int64), [])
+        first = tf.ensure_shape(
+            tf.numpy_function(lambda: np.int64(next(epochs) * batches.steps), [], tf.int64), []
+        )
         return tf.data.Dataset.range(first, first + batches.steps)
 
     def augmented(step: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +66,9 @@ def _training(pipeline: Pipeline, batches: TrainingBatches) -> Any:
 
     def finish(step: Any, images: Any) -> tuple[Any, Any]:
         changed, labels = tf.numpy_function(augmented, [step, images], [tf.uint8, tf.float32])
-        return tf.ensure_shape(changed, images.shape), tf.ensure_shape(labels, [batches.size, batches.outputs])
+        return tf.ensure_shape(changed, images.shape), tf.ensure_shape(
+            labels, [batches.size, batches.outputs]
+        )
 
     steps = tf.data.Dataset.range(1).flat_map(pipeline.as_is(steps_of_next_epoch))
     finished = pipeline.map(pipeline.training(batches, steps), finish)
@@ -70,12 +79,19 @@ def _evaluation(pipeline: Pipeline, batches: PredictionBatches, labels: np.ndarr
     tf, numbers = tensorflow(), range(batches.count)
     padded = tf.constant(np.stack([labels[batches.rows(number)] for number in numbers]))
     weights = tf.constant(np.stack([batches.mask(number) for number in numbers]), tf.float32)
-    finished = pipeline.map(pipeline.prediction(batches), lambda number, images: (images, padded[number], weights[number]))
+    finished = pipeline.map(
+        pipeline.prediction(batches), lambda number, images: (images, padded[number], weights[number])
+    )
     return finished.apply(tf.data.experimental.assert_cardinality(batches.count))
 
 
 def predict(
-    model: Any, records: Records, config: Config | None = None, *, fold: int | None = None, tta: int | None = None
+    model: Any,
+    records: Records,
+    config: Config | None = None,
+    *,
+    fold: int | None = None,
+    tta: int | None = None,
 ) -> pd.DataFrame:
     """Any Keras model's predictions for `records`, or for one `fold` of them, keyed by id.
 
@@ -96,7 +112,7 @@ def predict(
         shape = getattr(model, "input_shape", None)
         size = (shape[1] if isinstance(shape, tuple) else None) or records._preprocessing.size
         config = origin.config if origin else Config(backbone="tiny", size=size)
-    require_config(config)
+    check_config(config)
     step = PredictionStep(model, config, Placement(hardware), origin.metadata_sizes if origin else {})
     metadata = origin.encoder.encode(records.table.frame) if origin else {}
     views = config.tta if tta is None else config.replace(tta=tta).tta
@@ -110,7 +126,7 @@ def predict(
 
 
 def _rows_of(records: Records, fold: int | None) -> np.ndarray:
-    require_records("records", records)
+    check_records(records, "records")
     if fold is None:
         return np.arange(len(records))
     folds = fold_numbers(records.table)

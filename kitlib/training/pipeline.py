@@ -35,7 +35,10 @@ class Pipeline:
 
         def extras(step: int) -> list[np.ndarray]:
             keys = batches.keys(step)[self._own]
-            return [self._warps(keys) if warped else np.zeros(len(keys), np.int32), keys.view(np.int32).reshape(-1, 2)]
+            return [
+                self._warps(keys) if warped else np.zeros(len(keys), np.int32),
+                keys.view(np.int32).reshape(-1, 2),
+            ]
 
         def prepare(step: Any, encoded: Any, tables: Any, seed: Any) -> tuple[Any, Any]:
             image = self.decode(encoded)
@@ -59,11 +62,17 @@ class Pipeline:
 
         def tables(number: Any, view: Any) -> Any:
             draw = lambda batch, view: self._warps(batches.keys(int(batch), int(view))[self._own])  # noqa: E731
-            return tf.ensure_shape(tf.numpy_function(draw, [number, view], tf.int32), [self._size, 4, config.size])
+            return tf.ensure_shape(
+                tf.numpy_function(draw, [number, view], tf.int32), [self._size, 4, config.size]
+            )
 
         def views(number: Any, images: Any) -> Dataset:
             numbers = tf.fill([self._size], number)
-            return self.map(tf.data.Dataset.range(batches.host_views), lambda view: (numbers, images, tables(number, view)), 1)
+            return self.map(
+                tf.data.Dataset.range(batches.host_views),
+                lambda view: (numbers, images, tables(number, view)),
+                1,
+            )
 
         decoded = self._batch(self.map(encoded, lambda number, data: (number, self.decode(data)))).prefetch(1)
         copies = decoded.flat_map(self.as_is(views)).unbatch()
@@ -104,7 +113,9 @@ class Pipeline:
         fits = tf.reduce_all(tf.shape(image)[:2] == size)
         return tf.ensure_shape(tf.cond(fits, lambda: image, resized), [size, size, 3])
 
-    def iterate(self, dataset: Dataset, rows: Callable[[int], np.ndarray], numbers: range) -> Iterator[np.ndarray]:
+    def iterate(
+        self, dataset: Dataset, rows: Callable[[int], np.ndarray], numbers: range
+    ) -> Iterator[np.ndarray]:
         """The dataset's images. A record that cannot be read or decoded is a KitError that names it."""
         reached = numbers.start
         try:

@@ -19,7 +19,9 @@ Member = tuple[Weights, Mapping[str, np.ndarray]]  # Weights on the devices, and
 
 
 class Predictor:
-    def __init__(self, step: PredictionStep, images: Images, rows: np.ndarray, ids: np.ndarray, views: int) -> None:
+    def __init__(
+        self, step: PredictionStep, images: Images, rows: np.ndarray, ids: np.ndarray, views: int
+    ) -> None:
         self._step = step
         self.batches = PredictionBatches(step.config, rows, ids, step.batch, views)
         self._own = step.placement.own_rows(step.batch)
@@ -63,7 +65,9 @@ class Predictor:
         pixels = self._pipeline.iterate(self._dataset, batches.rows, range(batches.count))
         for number in range(batches.count):
             rows = batches.rows(number)[self._own]
-            metadata = [split({name: values[rows] for name, values in encoded.items()}) for _, encoded in members]
+            metadata = [
+                split({name: values[rows] for name, values in encoded.items()}) for _, encoded in members
+            ]
             for view in range(batches.views):
                 if view < batches.host_views:
                     images = split(next(pixels))

@@ -61,7 +61,11 @@ class Run(Report):
             "early_stopping ended each fold": config.early_stopping,
             'schedule="plateau" set the learning rate': config.schedule == "plateau",
         }
-        return tuple(f"{what} by the rows that are scored, so the score is optimistic." for what, on in chosen.items() if on)
+        return tuple(
+            f"{what} by the rows that are scored, so the score is optimistic."
+            for what, on in chosen.items()
+            if on
+        )
 
     @property
     def oof(self) -> pd.DataFrame:
@@ -91,7 +95,9 @@ class Run(Report):
     def ensemble(self, method: str | None = None, weights: str = "equal") -> pd.DataFrame:
         """The test predictions by "mean", "rank" or "logit", with "equal" weights or by each fold's "score"."""
         if self._manifest.test_id is None:
-            raise KitError(f"The run '{self.name}' was given no test records. Use run.predict(table, images).")
+            raise KitError(
+                f"The run '{self.name}' was given no test records. Use run.predict(table, images)."
+            )
         folds = self._usable(None)
         stored = [self._results[fold].predictions for fold in folds]
         ids = stored[0]["test_ids"].astype(object)
@@ -132,7 +138,9 @@ class Run(Report):
             default = frame.drop(columns=table.id).median()
             default /= default.sum() if self.table.task == "multiclass" else 1
             frame = frame.set_index(table.id).reindex(table.ids).fillna(default).reset_index()
-            warn(f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: {some(table.ids[bad])}.")
+            warn(
+                f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: {some(table.ids[bad])}."
+            )
         frame.attrs["filled"] = table.ids[bad].tolist()
         return frame
 
@@ -176,17 +184,34 @@ class Run(Report):
 
     def _score_of(self, rows: np.ndarray) -> float:
         oof, table = self._oof
-        return score_matrix(label_matrix(table)[rows], oof[prediction_columns(table)].to_numpy()[rows], self.metric, table.task)
+        return score_matrix(
+            label_matrix(table)[rows],
+            oof[prediction_columns(table)].to_numpy()[rows],
+            self.metric,
+            table.task,
+        )
 
     def _fold_weights(self, folds: list[int], weights: str) -> list[float] | None:
         check_choice("weights", weights, ("equal", "score"))
-        return None if weights == "equal" else [self._score_of(self.oof[FOLD].to_numpy() == fold) for fold in folds]
+        return (
+            None
+            if weights == "equal"
+            else [self._score_of(self.oof[FOLD].to_numpy() == fold) for fold in folds]
+        )
 
     def _combined(
-        self, id_column: str, ids: np.ndarray, parts: list[np.ndarray], folds: list[int], method: str | None, weights: str
+        self,
+        id_column: str,
+        ids: np.ndarray,
+        parts: list[np.ndarray],
+        folds: list[int],
+        method: str | None,
+        weights: str,
     ) -> pd.DataFrame:
         pred = combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
-        return pd.DataFrame({id_column: ids, **dict(zip(prediction_columns(self.table), pred.T, strict=True))})
+        return pd.DataFrame(
+            {id_column: ids, **dict(zip(prediction_columns(self.table), pred.T, strict=True))}
+        )
 
     def _usable(self, folds: list[int] | None) -> list[int]:
         finished = list(self._results)
@@ -202,11 +227,16 @@ class Run(Report):
 
     def _require_folds(self) -> None:
         if not self._has_folds:
-            raise KitError(f"'{self.name}' is a fit on all rows, so it has no out-of-fold score. Use cross_validate.")
+            raise KitError(
+                f"'{self.name}' is a fit on all rows, so it has no out-of-fold score. Use cross_validate."
+            )
 
     def _what_is_left(self) -> str:
         done = self.history.groupby("fold").size()
-        left = (f"{fold_name(fold)} ({done.get(fold, 0)} of {self.config.epochs} epochs done)" for fold in self.folds_left)
+        left = (
+            f"{fold_name(fold)} ({done.get(fold, 0)} of {self.config.epochs} epochs done)"
+            for fold in self.folds_left
+        )
         return (
             f"The run '{self.name}' is not complete. Left: {some(left, 15)}. To go on, make the same call again; "
             "in a new notebook, attach this output and pass its folder as resume_from=."
@@ -217,7 +247,9 @@ class Run(Report):
             return self._what_is_left()
         if not self._has_folds:
             return f"The run '{self.name}' is a fit on all rows, and has no cross-validation score."
-        each = ", ".join(f"{self._score_of(self._oof[0][FOLD].to_numpy() == fold):.4f}" for fold in self._results)
+        each = ", ".join(
+            f"{self._score_of(self._oof[0][FOLD].to_numpy() == fold):.4f}" for fold in self._results
+        )
         return " ".join([f"Out-of-fold {self.metric} {self.score:.4f} (folds: {each}).", *self.caveats])
 
     def _sections(self) -> list[str | pd.DataFrame]:
@@ -234,4 +266,6 @@ def load_run(path: PathLike) -> Run:
 
 
 def _positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
-    return positions(id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore the folder from a copy.")
+    return positions(
+        id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore the folder from a copy."
+    )

@@ -37,14 +37,20 @@ def list_runs(folder: PathLike) -> pd.DataFrame:
             warn(f"Leaving out '{manifest.parent.name}': {error}")
     if not runs:
         raise KitError(f"There are no runs in '{folder}'. Give the folder that holds the `out` folders.")
-    settings = pd.DataFrame([{**run.config.to_dict(), "global_batch": run._manifest.global_batch} for run in runs])
+    settings = pd.DataFrame(
+        [{**run.config.to_dict(), "global_batch": run._manifest.global_batch} for run in runs]
+    )
     differing = settings.loc[:, settings.map(repr).nunique() > 1].drop(columns="metric", errors="ignore")
     table = pd.DataFrame(map(_listed, runs)).join(differing)
     return table.sort_values(["metric", "score"], ascending=[True, False], ignore_index=True)
 
 
 def _listed(run: Run) -> dict[str, object]:
-    row: dict[str, object] = {"run": run.name, "metric": run.metric, **dict.fromkeys(("score", "low", "high"), float("nan"))}
+    row: dict[str, object] = {
+        "run": run.name,
+        "metric": run.metric,
+        **dict.fromkeys(("score", "low", "high"), float("nan")),
+    }
     if not run.complete:
         return {**row, "note": f"not complete: {len(run.folds_left)} fold(s) left"}
     if not run._has_folds:

@@ -23,7 +23,9 @@ class Sampler:
     def _one_pass(self, epoch: int, number: int) -> np.ndarray:
         key = (*self._key, epoch, number)
         # np.resize repeats whole copies first, so up-sampling treats all rows alike.
-        drawn = [np.resize(shuffled(rows, *key, part), count) for part, (rows, count) in enumerate(self._draws)]
+        drawn = [
+            np.resize(shuffled(rows, *key, part), count) for part, (rows, count) in enumerate(self._draws)
+        ]
         return shuffled(np.concatenate(drawn), *key, "order")
 
 

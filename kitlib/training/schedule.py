@@ -18,7 +18,9 @@ def peak_rate(config: Config, global_batch: int) -> float:
     return config.learning_rate or RATE_PER_EXAMPLE * global_batch
 
 
-def epoch_rates(config: Config, global_batch: int, steps: int, epoch: int, history: History = ()) -> list[float]:
+def epoch_rates(
+    config: Config, global_batch: int, steps: int, epoch: int, history: History = ()
+) -> list[float]:
     """The rate of each step of `epoch`, which counts from 0."""
     peak = peak_rate(config, global_batch)
     if config.schedule == "reference":
@@ -28,7 +30,9 @@ def epoch_rates(config: Config, global_batch: int, steps: int, epoch: int, histo
         warmup_epochs = min(1, config.epochs / 4) if config.schedule == "cosine" else 0
     warmup, total = int(warmup_epochs * steps), config.epochs * steps
     if config.schedule == "plateau":
-        cuts = sum(stale > 0 and stale % config.plateau_patience == 0 for _, stale in _staleness(config, history))
+        cuts = sum(
+            stale > 0 and stale % config.plateau_patience == 0 for _, stale in _staleness(config, history)
+        )
         peak *= config.plateau_factor**cuts
 
     def share(step: int) -> float:

@@ -69,7 +69,9 @@ class Settings:
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _check_numbers(self, names: str, interval: str, *, whole: bool = False, optional: bool = False) -> None:
+    def _check_numbers(
+        self, names: str, interval: str, *, whole: bool = False, optional: bool = False
+    ) -> None:
         """Hold each of `names` to an interval written as in "[0, 1)"."""
         for name in names.split():
             if (value := getattr(self, name)) is not None or not optional:

@@ -22,12 +22,16 @@ class Start:
 
     def __init__(self, config: Config, examples: Examples, own_weights: list[np.ndarray]) -> None:
         self._config, self._examples, self._own_weights = config, examples, own_weights
-        named = config.weights in (None, "auto", "imagenet", "noisy-student") or config.weights.startswith(HUB)
+        named = config.weights in (None, "auto", "imagenet", "noisy-student") or config.weights.startswith(
+            HUB
+        )
         self._path = None if named else Path(config.weights)
         is_run = on_leader(lambda: not named and RunFolder(config.weights).exists)
         self._earlier = RunFolder(config.weights) if is_run else None
         if self._path and not is_run and callable(config.backbone):
-            raise KitError(f"weights='{self._path}' is not an earlier run. Load other weights in your backbone function.")
+            raise KitError(
+                f"weights='{self._path}' is not an earlier run. Load other weights in your backbone function."
+            )
 
     def digest(self) -> str | None:
         """Of local weights, so that a run knows them under another path."""
@@ -47,7 +51,11 @@ class Start:
         """An earlier run with other folds has trained on the rows that these folds score."""
         if self._earlier is None:
             return
-        name, examples, stored = f"The run in '{self._earlier.path}'", self._examples, self._earlier.fingerprint()
+        name, examples, stored = (
+            f"The run in '{self._earlier.path}'",
+            self._examples,
+            self._earlier.fingerprint(),
+        )
         before = pd.Series(stored["train/folds"], np.char.decode(stored["train/ids"]).astype(object))
         now = pd.Series(examples.folds, examples.ids[: len(examples.folds)])
         if len(moved := now.index[before.reindex(now.index) != now]):

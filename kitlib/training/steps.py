@@ -27,7 +27,9 @@ State = dict[str, Any]
 class PredictionStep:
     """Any Keras model's outputs for one view of one global batch."""
 
-    def __init__(self, model: keras.Model, config: Config, placement: Placement, metadata_sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: keras.Model, config: Config, placement: Placement, metadata_sizes: Mapping[str, int]
+    ) -> None:
         self.model, self.config, self.placement = model, config, placement
         self.batch = global_batch(config.batch_size, placement.hardware.replicas)
         self._metadata_sizes = metadata_sizes
@@ -35,7 +37,9 @@ class PredictionStep:
     def weights(self) -> Weights:
         """The model's present values, on the host."""
         model = self.model
-        return [np.array(v.value) for v in model.trainable_variables], [np.array(v.value) for v in model.non_trainable_variables]
+        return [np.array(v.value) for v in model.trainable_variables], [
+            np.array(v.value) for v in model.non_trainable_variables
+        ]
 
     def forward(self, weights: Weights, batch: Mapping[str, Any], training: bool) -> tuple[Any, list[Any]]:
         images = effects.apply(batch["images"], batch["draws"])
@@ -44,7 +48,9 @@ class PredictionStep:
         inputs = {"image": images, **batch["metadata"]} if batch["metadata"] else images
         if not training:
             return self.model.stateless_call(*weights, inputs, training=False)
-        outputs, moved, penalties = self.model.stateless_call(*weights, inputs, training=True, return_losses=True)
+        outputs, moved, penalties = self.model.stateless_call(
+            *weights, inputs, training=True, return_losses=True
+        )
         return (outputs, sum(penalty.sum() for penalty in penalties)), moved
 
     def lower(self) -> jax.stages.Lowered:
@@ -62,8 +68,13 @@ class PredictionStep:
 
     def batch_shapes(self, **extra: Any) -> Any:
         categories = sum(size > 0 for size in self._metadata_sizes.values())
-        widths = {"categories": (categories, np.int32), "numbers": (2 * (len(self._metadata_sizes) - categories), np.float32)}
-        metadata = {name: np.empty((self.batch, width), dtype) for name, (width, dtype) in widths.items() if width}
+        widths = {
+            "categories": (categories, np.int32),
+            "numbers": (2 * (len(self._metadata_sizes) - categories), np.float32),
+        }
+        metadata = {
+            name: np.empty((self.batch, width), dtype) for name, (width, dtype) in widths.items() if width
+        }
         images = np.empty((self.batch, self.config.size, self.config.size, 3), np.uint8)
         return _shapes({"images": images, "metadata": metadata, **extra}, self.placement.by_example)
 
@@ -74,7 +85,9 @@ class TrainingStep:
     def __init__(self, blueprint: Blueprint, precision: str, placement: Placement) -> None:
         self.config, self.targets, self.placement = blueprint.config, blueprint.targets, placement
         self.network = Network(blueprint, precision)
-        self.prediction = PredictionStep(self.network.logits, self.config, placement, blueprint.metadata_sizes)
+        self.prediction = PredictionStep(
+            self.network.logits, self.config, placement, blueprint.metadata_sizes
+        )
         with building(precision, self.config.seed):
             self.updater = Updater(self.config, self.network.logits.trainable_variables)
 
@@ -84,13 +97,19 @@ class TrainingStep:
         return {**state, "average": weights} if self.config.ema else state
 
     def lower(self) -> jax.stages.Lowered:
-        def loss_of(trainable: list[Any], fixed: list[Any], batch: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        def loss_of(
+            trainable: list[Any], fixed: list[Any], batch: Mapping[str, Any]
+        ) -> tuple[Any, list[Any]]:
             (logits, penalty), fixed = self.prediction.forward((trainable, fixed), batch, training=True)
-            return mean_loss(self.config, self.targets.softmax, batch["labels"], logits, batch["weights"]) + penalty, fixed
+            return mean_loss(
+                self.config, self.targets.softmax, batch["labels"], logits, batch["weights"]
+            ) + penalty, fixed
 
         def training_step(state: State, batch: Mapping[str, Any], rate: Any) -> tuple[State, Any]:
             (loss, fixed), gradients = jax.value_and_grad(loss_of, has_aux=True)(*state["weights"], batch)
-            trainable, optimizer = self.updater.update(state["optimizer"], gradients, state["weights"][0], rate)
+            trainable, optimizer = self.updater.update(
+                state["optimizer"], gradients, state["weights"][0], rate
+            )
             after = {"weights": (trainable, fixed), "optimizer": optimizer}
             if "average" in state:
                 after["average"] = self.updater.average(state["average"], after["weights"], optimizer)
@@ -103,7 +122,9 @@ class TrainingStep:
             weights=np.empty((size, 1 if self.targets.softmax else self.targets.outputs), np.float32),
         )
         step = jax.jit(training_step, out_shardings=everywhere, donate_argnums=0)
-        return step.lower(_shapes(self.initial_state(), everywhere), batch, _shapes(np.float32(0), everywhere))
+        return step.lower(
+            _shapes(self.initial_state(), everywhere), batch, _shapes(np.float32(0), everywhere)
+        )
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
@@ -119,7 +140,9 @@ class TrainingStep:
 
 
 def _shapes(arrays: Any, sharding: jax.sharding.Sharding) -> Any:
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays)
+    return jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays
+    )
 
 
 @contextmanager

@@ -82,11 +82,16 @@ class Trainer:
         sets = {"oof": (self.examples.validation_rows(fold), self.examples.ids, metadata)}
         if self.test is not None:
             first = len(self.examples.ids)
-            padded = {name: np.pad(v, [(first, 0), (0, 0)]) for name, v in encoder.encode(self.test.table.frame).items()}
+            padded = {
+                name: np.pad(v, [(first, 0), (0, 0)])
+                for name, v in encoder.encode(self.test.table.frame).items()
+            }
             sets["test"] = (first + np.arange(len(self.test)), self._all_ids(), padded)
         predictions = self._final_predictions(placement.replicate(weights), sets)
         epoch = schedule.best_epoch(config, history) if config.best_epoch else None
-        return FoldResult(history, epoch or len(history), encoder, predictions), self.step.stored_weights(weights)
+        return FoldResult(history, epoch or len(history), encoder, predictions), self.step.stored_weights(
+            weights
+        )
 
     def _all_ids(self) -> np.ndarray:
         return np.concatenate([self.examples.ids, self.test.ids if self.test is not None else []])
@@ -98,9 +103,13 @@ class Trainer:
         if checkpoint is None:
             return [], state, None
         if [leaf.shape for leaf in checkpoint.state] != [leaf.shape for leaf in jax.tree.leaves(state)]:
-            raise KitError("The checkpoint does not fit this model. Pass the backbone function that the run began with.")
+            raise KitError(
+                "The checkpoint does not fit this model. Pass the backbone function that the run began with."
+            )
         say(f"Resuming after epoch {len(checkpoint.history)}.")
-        self.budget.step_seconds = self.budget.step_seconds or checkpoint.history[-1]["seconds"] / batches.steps
+        self.budget.step_seconds = (
+            self.budget.step_seconds or checkpoint.history[-1]["seconds"] / batches.steps
+        )
         best = jax.tree.structure(state["weights"]).unflatten(checkpoint.best) if checkpoint.best else None
         return checkpoint.history, jax.tree.structure(state).unflatten(checkpoint.state), best
 
@@ -119,7 +128,12 @@ class Trainer:
 
         self.budget.require(batches.steps, calls)
         rates = schedule.epoch_rates(self.config, batches.size, batches.steps, len(history), history)
-        row: dict[str, Any] = {"fold": batches.fold, "epoch": len(history) + 1, "val_loss": None, "val_score": None}
+        row: dict[str, Any] = {
+            "fold": batches.fold,
+            "epoch": len(history) + 1,
+            "val_loss": None,
+            "val_score": None,
+        }
         title = f"{fold_name(batches.fold)}, epoch {row['epoch']}"
         state, measured = train_epoch(self.step, state, feeder, rates, title, on_timing, self.trace)
         self.trace = None
@@ -128,7 +142,9 @@ class Trainer:
         share = measured["input_wait"]
         if share > _STARVED_SHARE and share * measured["seconds"] > _STARVED_SECONDS and not self._warned:
             self._warned = True
-            warn(f"Input is the bottleneck: the devices waited for it {share:.0%} of {title}. {INPUT_REMEDY} See kit.diagnose.")
+            warn(
+                f"Input is the bottleneck: the devices waited for it {share:.0%} of {title}. {INPUT_REMEDY} See kit.diagnose."
+            )
         return state, row | measured
 
     def _project(self) -> None:
@@ -142,7 +158,9 @@ class Trainer:
     def _predictor(self, rows: np.ndarray, ids: np.ndarray, views: int) -> Predictor | None:
         return Predictor(self.step.prediction, self._images, rows, ids, views) if len(rows) else None
 
-    def _predict(self, predictor: Predictor, member: Member, activation: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _predict(
+        self, predictor: Predictor, member: Member, activation: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
         began = time.perf_counter()
 
         def on_call(done: int) -> None:
@@ -165,18 +183,24 @@ class Trainer:
             arrays = [jax.numpy.asarray(array) for array in arrays]
         return {
             "val_loss": float(mean_loss(self.config, targets.softmax, *arrays)),
-            "val_score": score_matrix(label_matrix(examples.table)[rows], scored, self.config.metric, examples.table.task),
+            "val_score": score_matrix(
+                label_matrix(examples.table)[rows], scored, self.config.metric, examples.table.task
+            ),
         }
 
     def _final_predictions(
         self, weights: Weights, sets: Mapping[str, tuple[np.ndarray, np.ndarray, Mapping[str, np.ndarray]]]
     ) -> dict[str, np.ndarray]:
         targets, size = self.step.targets, self.step.prediction.batch
-        self.budget.require(calls=sum(-(-len(rows) // size) for rows, _, _ in sets.values()) * self.config.tta)
+        self.budget.require(
+            calls=sum(-(-len(rows) // size) for rows, _, _ in sets.values()) * self.config.tta
+        )
         predictions = {}
         for name, (rows, ids, metadata) in sets.items():
             if predictor := self._predictor(rows, ids, self.config.tta):
-                outputs = self._predict(predictor, (weights, metadata), lambda x: probabilities(x, targets.softmax))
+                outputs = self._predict(
+                    predictor, (weights, metadata), lambda x: probabilities(x, targets.softmax)
+                )
                 predictions |= {name: targets.scored(outputs), f"{name}_ids": ids[rows].astype(str)}
         return predictions
 
@@ -186,7 +210,11 @@ def _evaluated(state: State) -> Weights:
 
 
 def _epoch_line(row: Mapping[str, Any], epochs: int, metric: str) -> str:
-    scores = "" if row["val_score"] is None else f"  val_loss {row['val_loss']:.4f}  {metric} {row['val_score']:.4f}"
+    scores = (
+        ""
+        if row["val_score"] is None
+        else f"  val_loss {row['val_loss']:.4f}  {metric} {row['val_score']:.4f}"
+    )
     return (
         f"  epoch {row['epoch']}/{epochs}  loss {row['loss']:.4f}{scores}  "
         f"{row['images_per_second']:,.0f} images/s, {row['input_wait']:.0%} waiting for input"

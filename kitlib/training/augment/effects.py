@@ -44,7 +44,9 @@ def _colour(xp: Any, images: Array, saturation: Array, contrast: Array, brightne
     red, green, blue = images[..., :1], images[..., 1:2], images[..., 2:]
     largest = xp.maximum(xp.maximum(red, green), blue)
     smallest = xp.minimum(xp.minimum(red, green), blue)
-    images = images + (images - largest) * xp.minimum(saturation, smallest / xp.maximum(largest - smallest, 1))
+    images = images + (images - largest) * xp.minimum(
+        saturation, smallest / xp.maximum(largest - smallest, 1)
+    )
     images = images + (images - images.mean(axis=(1, 2), keepdims=True)) * contrast
     return xp.clip(images + 255 * brightness, 0, 255)
 

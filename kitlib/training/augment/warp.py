@@ -17,7 +17,9 @@ def warper(source_size: int) -> Callable[[Any, Any], Any]:
     @tf.function(jit_compile=True, autograph=False)
     def warp(image: Any, tables: Any) -> Any:
         row, column = (
-            tf.clip_by_value(tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1)
+            tf.clip_by_value(
+                tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1
+            )
             for down, across in ((tables[0], tables[1]), (tables[2], tables[3]))
         )
         first_byte = (row * source_size + column) * 3

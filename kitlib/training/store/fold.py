@@ -37,7 +37,9 @@ class FoldResult:
 class FoldFolder:
     def __init__(self, run: Path, fold: int) -> None:
         self.path = run / ("all_rows" if fold == ALL_ROWS else f"fold_{fold}")
-        self._remedy = f"Restore it from a copy, or delete '{self.path}' and resume the run to train it again."
+        self._remedy = (
+            f"Restore it from a copy, or delete '{self.path}' and resume the run to train it again."
+        )
 
     @property
     def finished(self) -> bool:
@@ -45,8 +47,14 @@ class FoldFolder:
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         epochs = len(checkpoint.history)
-        notes = np.frombuffer(json.dumps({"version": VERSION, "history": checkpoint.history}).encode(), np.uint8)
-        arrays = {"notes": notes, **numbered("state_", checkpoint.state), **numbered("best_", checkpoint.best)}
+        notes = np.frombuffer(
+            json.dumps({"version": VERSION, "history": checkpoint.history}).encode(), np.uint8
+        )
+        arrays = {
+            "notes": notes,
+            **numbered("state_", checkpoint.state),
+            **numbered("best_", checkpoint.best),
+        }
         write_arrays(self.path / f"checkpoint_{epochs:06}.npz", arrays)
         for path in self._checkpoints():
             if not epochs - _KEPT < _epochs_of(path) <= epochs:
@@ -55,7 +63,9 @@ class FoldFolder:
     def load_checkpoint(self) -> Checkpoint | None:
         for path in self._checkpoints():
             try:
-                arrays = read_arrays(path, "Going on from the checkpoint before it, or from the fold's start.")
+                arrays = read_arrays(
+                    path, "Going on from the checkpoint before it, or from the fold's start."
+                )
             except KitError as error:
                 warn(str(error))
                 continue

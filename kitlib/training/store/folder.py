@@ -32,12 +32,16 @@ class RunFolder:
     def manifest(self) -> Manifest:
         if not self.exists:
             inside = sorted(path.parent for path in self.path.glob(f"*/{MANIFEST}"))
-            remedy = f"Runs inside it: {some(inside)}." if inside else "Give the `out` folder of cross_validate."
+            remedy = (
+                f"Runs inside it: {some(inside)}." if inside else "Give the `out` folder of cross_validate."
+            )
             raise KitError(f"'{self.path}' is not a run: it has no {MANIFEST}. {remedy}")
         try:
             return Manifest.from_dict(read_json(self.path / MANIFEST, "run", VERSION))
         except (KeyError, TypeError) as error:
-            raise KitError(f"'{self.path / MANIFEST}' is damaged ({error!r}). Restore it from a copy.") from error
+            raise KitError(
+                f"'{self.path / MANIFEST}' is damaged ({error!r}). Restore it from a copy."
+            ) from error
 
     def table(self) -> Table:
         return load_table(self.path / _TABLE)
@@ -55,7 +59,9 @@ class RunFolder:
         """Refuse to mix this folder's work with that of another config, folds or data."""
         if not self.exists:
             if found := [path.name for name in _OUTPUTS for path in self.path.glob(name)]:
-                raise KitError(f"'{self.path}' is not a run, and already holds {some(found)}. Choose another `out`.")
+                raise KitError(
+                    f"'{self.path}' is not a run, and already holds {some(found)}. Choose another `out`."
+                )
             return
         lines = self.manifest().differences(manifest) + data_differences(self.fingerprint(), fingerprint)
         if lines:

@@ -49,7 +49,9 @@ class Manifest:
             del before["weights"], after["weights"]
         if self.global_batch == new.global_batch:
             del before["batch_size"], after["batch_size"]
-        return [f"{name}: {before[name]!r} -> {after[name]!r}" for name in before if before[name] != after[name]]
+        return [
+            f"{name}: {before[name]!r} -> {after[name]!r}" for name in before if before[name] != after[name]
+        ]
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -93,11 +95,15 @@ def data_differences(before: Arrays, after: Arrays) -> list[str]:
         if f"{name}/ids" not in before or f"{name}/ids" not in after:
             lines.append(f"{name}: {'added' if f'{name}/ids' in after else 'left out'}")
             continue
-        old, new = (pd.Index(np.char.decode(arrays[f"{name}/ids"]).astype(object)) for arrays in (before, after))
+        old, new = (
+            pd.Index(np.char.decode(arrays[f"{name}/ids"]).astype(object)) for arrays in (before, after)
+        )
         changes = {"ids are gone": old.difference(new), "ids are new": new.difference(old)}
         shared = old.intersection(new)
         for entry in (entry for entry in before if entry.startswith(f"{name}/") and entry != f"{name}/ids"):
             differ = before[entry][old.get_indexer(shared)] != after[entry][new.get_indexer(shared)]
             changes[f"rows have other {entry.partition('/')[2]}"] = shared[differ]
-        lines += [f"{name}: {len(ids):,} {what} ({some(ids, 3)})" for what, ids in changes.items() if len(ids)]
+        lines += [
+            f"{name}: {len(ids):,} {what} ({some(ids, 3)})" for what, ids in changes.items() if len(ids)
+        ]
     return lines

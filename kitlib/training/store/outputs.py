@@ -44,7 +44,9 @@ def _write_events(history: pd.DataFrame, folder: Path) -> None:
         events = [protos.Event(file_version="brain.Event:2")]
         for (_, row), seconds in zip(epochs.iterrows(), epochs["seconds"].cumsum(), strict=True):
             scalars = row[HISTORY_COLUMNS[3:]].dropna().items()
-            summary = protos.Summary(value=[protos.Summary.Value(tag=tag, simple_value=v) for tag, v in scalars])
+            summary = protos.Summary(
+                value=[protos.Summary.Value(tag=tag, simple_value=v) for tag, v in scalars]
+            )
             events.append(protos.Event(step=int(row["step"]), wall_time=seconds, summary=summary))
         path = folder / f"fold_{fold}" / "events.out.tfevents.kitlib"
         with atomic(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:
