@@ -21,6 +21,7 @@ from kitlib.data.table import Table
 
 SHARD_COLUMN = "tfrecord"
 HEADER, FOOTER = 12, 4  # A record is its length and that length's CRC, the data, and the data's CRC.
+_EXTENSION = re.compile(r"\.tfrec(ords?)?|\.gz$", re.IGNORECASE)
 _IMAGES = ("image", "image/encoded", "image_raw", "img")
 _IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/filename", "filename")
 _TARGETS = ("target", "class", "label", "image/class/label")
@@ -106,7 +107,7 @@ def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
 
 def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[dict[str, Any]]]:
     """Index a file by reading all of it. Also gives each record's other single-valued features."""
-    stem = file.name.partition(".tfrec")[0]
+    stem = _EXTENSION.sub("", file.name)
     ids, places, rows = [], [], []
     for number, (offset, record, features) in enumerate(_examples(file, plain)):
         row = {}
@@ -140,9 +141,9 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[d
 
 def shard_numbers(files: list[Path]) -> list[int]:
     """The number in each name, as in train07-2182.tfrec; or the files' positions if that does not tell them apart."""
-    found = [re.match(r"\D*(\d+)", file.name) for file in files]
-    numbers = [int(match[1]) for match in found if match]
-    return numbers if len(set(numbers)) == len(files) else list(range(len(files)))
+    found = [re.match(r"(\D*)(\d+)", file.name) for file in files]
+    names = [(match[1], int(match[2])) for match in found if match]
+    return [number for _, number in names] if len(set(names)) == len(files) else list(range(len(files)))
 
 
 def table_of(rows: list[dict[str, Any]], where: str) -> Table:
@@ -156,7 +157,7 @@ def table_of(rows: list[dict[str, Any]], where: str) -> Table:
     elif (frame[target] == -1).all():  # How some writers mark a test set.
         frame, target = frame.drop(columns=target), None
     classes = None
-    if isinstance(target, str) and frame[target].dtype.kind == "i" and frame[target].nunique() <= 2:
+    if isinstance(target, str) and frame[target].dtype.kind == "i" and frame[target].nunique() <= 3:
         top = int(frame[target].max())  # A small part of a many-class set.
         classes = range(top + 1) if 1 < top < 10_000 and frame[target].min() >= 0 else None
     try:

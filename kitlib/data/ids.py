@@ -1,6 +1,7 @@
 """How ids are matched between tables, images, records and predictions."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,12 @@ import numpy as np
 _EXTENSION = re.compile(r"\.(jpe?g|png|tiff?|webp|bmp|dcm|dicom)$", re.IGNORECASE)
 
 
+def has_image_extension(name: str) -> bool:
+    return bool(_EXTENSION.search(name))
+
+
 def bare_id(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)  # macOS stores the accents of file names separately.
     return _EXTENSION.sub("", name) if "." in name else name
 
 

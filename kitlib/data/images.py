@@ -67,7 +67,10 @@ def resize_image(data: bytes, preprocessing: Preprocessing) -> Image.Image:
         new = (size, size) if fit != "pad" else tuple(max(1, round(n * size / longer)) for n in kept)
 
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. Other formats ignore this.
-        least = (math.ceil(_ENOUGH * width * new[0] / kept[0]), math.ceil(_ENOUGH * height * new[1] / kept[1]))
+        least = (
+            math.ceil(_ENOUGH * width * new[0] / kept[0]),
+            math.ceil(_ENOUGH * height * new[1] / kept[1]),
+        )
         draft = image.draft(None, least)
         image.load()
         scale = draft[1][2] / width if draft else 1
@@ -142,6 +145,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(pixels: np.ndarray, black: float, white: float) -> Image.Image:
+    if pixels.dtype == "uint8" and (black, white) == (0, 255):  # Spares a float copy of a 24-megapixel DICOM.
+        return Image.fromarray(pixels)
     scaled = (pixels.astype("float32") - black) * (255 / ((white - black) or 1))
     return Image.fromarray(scaled.round().clip(0, 255).astype("uint8"))
 

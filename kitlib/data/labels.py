@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
-from kitlib.data.table_files import MISSING, cell_text, parse_number
+from kitlib.data.cells import MISSING, cell_text, parse_number, plain, rows_of
 
 # (negative, positive) words that leave no doubt.
 _PAIRS = [
@@ -17,13 +16,6 @@ _PAIRS = [
     ("neg", "pos"),
     ("benign", "malignant"),
 ]
-
-
-def rows_of(column: pd.Series, mask: pd.Series | np.ndarray) -> str:
-    """Name rows by their number and their cell."""
-    return some(
-        f"row {row}" if pd.isna(cell) else f"row {row} ({cell})" for row, cell in column[mask].items()
-    )
 
 
 def read_labels(
@@ -87,6 +79,12 @@ def read_labels(
             f"{where}: {rows_of(cells, values.isin(odd))} is neither a class number from 0 up, nor are all labels "
             "between 0 and 1. Correct or remove those rows, or list the classes in classes=[...]."
         )
+    sizes = values.value_counts()
+    if len(sizes) == 3 and sizes.iloc[2] == 1 and sizes.iloc[0] > 2:
+        raise KitError(
+            f"{where} has two classes, and a third only in {rows_of(cells, values == sizes.index[2])}. If that "
+            "is a typing error or a row of totals, correct or remove it. If not, list all in classes=[...]."
+        )
     return _multiclass(
         values, {key: cell_text(key) if numbers else spellings[key] for key in sorted(spellings)}
     )
@@ -94,7 +92,7 @@ def read_labels(
 
 def _meaning(cell: object) -> float | str:
     """'1', '1.0' and '1,0' are one label, and so are 'Benign' and 'benign'."""
-    text = cell_text(cell).strip()
+    text = plain(cell_text(cell)).strip()
     number = parse_number(text)
     return text.casefold() if number is None else number
 

@@ -1,5 +1,6 @@
 """`read_table`: from a file, a DataFrame or a folder of images to a checked Table."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,11 +9,14 @@ import pandas as pd
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.data.arguments import local_path
-from kitlib.data.ids import bare_id, bare_ids
-from kitlib.data.labels import read_labels, rows_of
+from kitlib.data.cells import MISSING, parse_number, plain, rows_of
+from kitlib.data.ids import bare_id, bare_ids, has_image_extension
+from kitlib.data.labels import read_labels
 from kitlib.data.sources import list_folder
 from kitlib.data.table import FOLD, Table, find_column
-from kitlib.data.table_files import MISSING, parse_number, read_numbered, tidy_frame
+from kitlib.data.table_files import read_numbered, tidy_frame
+
+_POINT_ZERO = re.compile(r"^(-?\d+)[.,]0$")
 
 
 def read_table(
@@ -105,10 +109,8 @@ def _check_ids(ids: pd.Series, where: str) -> None:
 
 def _read_groups(cells: pd.Series) -> pd.Series:
     """pandas saves whole numbers as 7.0 once a column has a gap, and that is still patient 7."""
-    cells = cells.mask(cells.isin(MISSING))
-    if cells.isna().all():
-        return cells
-    return cells.str.replace(r"^(-?\d+)[.,]0$", r"\1", regex=True)
+    known = (cell for cell in cells.dropna().unique().tolist() if cell not in MISSING)
+    return cells.map({cell: _POINT_ZERO.sub(r"\1", plain(cell)) for cell in known})
 
 
 def _read_folds(cells: pd.Series, where: str) -> pd.Series:
@@ -125,11 +127,11 @@ def _read_folds(cells: pd.Series, where: str) -> pd.Series:
 def _list_images(folder: Path, id: str, targets: list[str]) -> pd.DataFrame:
     try:
         files, subfolders = list_folder(folder)
-        if targets or not any(bare_id(file) != file for file in files):
+        if targets or not any(map(has_image_extension, files)):
             files += [file for subfolder in subfolders for file in list_folder(folder, subfolder)[0]]
     except OSError as error:
         raise KitError(f"'{folder}' cannot be listed ({error}). Check its permissions.") from error
-    found = [bare_id(file) for file in sorted(files) if bare_id(file) != file]
+    found = [bare_id(file) for file in sorted(files) if has_image_extension(file)]
     if not found:
         raise KitError(
             f"'{folder}' is a folder without image files. Pass the table file, or the folder of images."

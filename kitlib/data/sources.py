@@ -1,6 +1,7 @@
 """Finding each id's image in a folder, class subfolders, a path column, a zip or an HDF5 file."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections import defaultdict
@@ -15,10 +16,12 @@ from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib.data import limits
 from kitlib.data.arguments import local_path
-from kitlib.data.ids import bare_id
+from kitlib.data.ids import bare_id, has_image_extension
 from kitlib.data.table import Table, check_table, find_column
 
 Images = PathLike | tuple[PathLike, str]
+# It starts with a letter, because the file 1.2.826.7 is not the image of the id 1.2.826.
+_OTHER_EXTENSION = re.compile(r"\.[a-zA-Z]\w*$")
 
 
 class ImageSource:
@@ -148,8 +151,10 @@ class _Listing:
     def add(self, entries: Iterable[str]) -> None:
         for entry in entries:
             file = entry.replace("\\", "/").rpartition("/")[2]
-            for stem in {bare_id(file), os.path.splitext(file)[0]}:
-                self._by_stem[stem].append(entry)
+            stem = bare_id(file)
+            self._by_stem[stem].append(entry)
+            if not has_image_extension(file) and (other := _OTHER_EXTENSION.search(stem)):
+                self._by_stem[stem[: other.start()]].append(entry)
 
     def matches(self, name: str) -> list[str]:
         """Entries of that very name; or else with an image extension or none; or else with any other."""
@@ -194,7 +199,7 @@ class _Files(ImageSource):
 
     def _stamp(self, entry: str) -> str:
         status = self._file(entry).stat()
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return f"{entry} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class _Folder(_Files):
@@ -205,10 +210,12 @@ class _Folder(_Files):
         files, subfolders = list_folder(path)
         self._listing = _Listing(files)
         # Kaggle's inputs are on a slow network disk: list only the folders that the names call for.
-        wanted = (name.removeprefix(root) for name in wanted)
-        absent = [name for name in wanted if not _leaves_source(name) and not self._listing.matches(name)]
-        named = {"/".join(_parts(name)[:-1]) for name in absent}
-        for folder in (named | set(subfolders) if "" in named else named) - {""}:
+        wanted = [name for name in (name.removeprefix(root) for name in wanted) if not _leaves_source(name)]
+        named = {"/".join(_parts(name)[:-1]) for name in wanted}
+        # Beside a flat set of images, a subfolder holds masks or the like, which must not stand in for one.
+        if "" in named and not any(map(self._listing.matches, wanted)):
+            named |= set(subfolders)
+        for folder in named - {""}:
             if os.path.isdir(path / folder) and os.access(path / folder, os.R_OK):
                 self._listing.add(list_folder(path, folder)[0])
 

@@ -14,15 +14,16 @@ import pandas as pd
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
 from kitlib.data.arguments import local_path
+from kitlib.data.cells import MISSING, as_text, as_values
 from kitlib.data.table import column_key
 from kitlib.data.table_bytes import decode_text, read_parquet, sheets_as_csv, unpacked_bytes
 
-MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "#N/A", "<NA>")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})?|0")
+# From 3.1, pandas reads every float exactly, and warns about this option.
+_OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 def read_frame(
@@ -61,8 +62,10 @@ def read_numbered(path: PathLike, *, text_columns: Sequence[str], expect: Sequen
     frame = _parse(path, lines, start, delimiter, names, text_columns)
     for position, name in enumerate(names):
         if frame[position].dtype.kind == "O":
-            column = as_text(frame[position])
-            frame[position] = column if name in text_columns else _as_values(column, name, delimiter, path)
+            column, where = frame[position], f"'{path}', column {name!r}"
+            frame[position] = (
+                as_text(column) if name in text_columns else as_values(column, where, delimiter == ";")
+            )
     return _named(frame, names, f"'{path}'")
 
 
@@ -76,25 +79,6 @@ def tidy_frame(frame: pd.DataFrame, text_columns: Sequence[str], expect: Sequenc
         if name in frame:
             frame[name] = as_text(frame[name])
     return frame
-
-
-def as_text(column: pd.Series) -> pd.Series:
-    """Stripped text, in which 7.0 is '7' and an empty cell is missing."""
-    codes, values = pd.factorize(column)
-    text = [cell_text(value).strip() or np.nan for value in values.tolist()]
-    return pd.Series(np.array([*text, np.nan], dtype=object)[codes], index=column.index)
-
-
-def cell_text(value: object) -> str:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))
-    return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
-
-
-def parse_number(text: str) -> float | None:
-    """The value of a number with a decimal point or a decimal comma."""
-    text = text.replace("\u2212", "-")
-    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
 def _find_header(lines: list[str], known: set[str]) -> tuple[int, str, list[str], int] | None:
@@ -200,31 +184,11 @@ def _parse(
             keep_default_na=False,
             na_values={position: MISSING for position in columns if position not in text},
             skipinitialspace=True,
-            float_precision="round_trip",
             low_memory=False,
+            **_EXACT_FLOATS,
         )
         return frame.set_axis(list(rows))
     except ValueError as error:
         raise KitError(
             f"'{path}' cannot be read as a table ({error}). Look for an unclosed quote."
         ) from error
-
-
-def _as_values(column: pd.Series, name: str, delimiter: str, path: Path) -> pd.Series:
-    """Numbers, where only stray spaces or decimal commas kept pandas from seeing them."""
-    column = column.mask(column.isin(MISSING))
-    values = column.dropna().unique().tolist()
-    if not all(parse_number(value) is not None for value in values):
-        return column
-    if delimiter != ";" and any("," in value for value in values) and all(map(_THOUSANDS.fullmatch, values)):
-        example = next(value for value in values if "," in value)
-        warn(
-            f"'{path}', column {name!r}: the comma in {example!r} may mark decimals or thousands, "
-            "so the column stays text. Save it without thousands separators and with decimal points."
-        )
-        return column
-    numbers = column.map({value: parse_number(value) for value in values}).astype("float64")
-    whole = column.notna().all() and all(
-        value.lstrip("+-\u2212").isdigit() and len(value) < 16 for value in values
-    )
-    return numbers.astype("int64") if whole else numbers

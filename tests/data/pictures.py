@@ -1,0 +1,41 @@
+"""Small pictures whose content tells which id they belong to."""
+
+import io
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from kitlib import read_table
+
+
+def encoded(pixels, format="PNG", **options):
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def numbered(number, format="PNG", side=8):
+    """A grey picture that shows a number from 0 to 63, also after resizing and JPEG."""
+    return encoded(np.full((side, side, 3), 4 * number, "uint8"), format)
+
+
+def number_in(data):
+    return round(np.asarray(Image.open(io.BytesIO(data))).mean() / 4)
+
+
+def numbers_by_id(records):
+    return dict(zip(records.ids, map(number_in, records._read(range(len(records)))), strict=True))
+
+
+def numbered_set(folder, count):
+    """Writes img00.png, img01.png, ... and returns their table, in which every third row is positive."""
+    folder.mkdir(parents=True, exist_ok=True)
+    numbers = np.arange(count)
+    frame = pd.DataFrame(
+        {"id": [f"img{n:02d}" for n in numbers], "y": numbers % 3 == 0, "patient": numbers // 2}
+    )
+    for number, id in enumerate(frame["id"]):
+        (folder / f"{id}.png").write_bytes(numbered(number))
+    return read_table(frame, "id", "y", "patient")
