@@ -25,10 +25,12 @@ from kitlib.scoring.submission import write_submission
 from kitlib.training.augment.options import Augment
 from kitlib.training.config import Config
 from kitlib.training.cross_validation import cross_validate, fit_all
+from kitlib.training.diagnosis import diagnose
 from kitlib.training.external import External
 from kitlib.training.own_model import dataset, predict
+from kitlib.training.preflight.check import preflight
 from kitlib.training.run import Run, load_run
-from kitlib.training.runs import list_runs, merge_runs
+from kitlib.training.runs import list_runs, load_blend, merge_runs
 
 __all__ = [
     "Augment",
@@ -48,15 +50,18 @@ __all__ = [
     "cross_validate",
     "dataset",
     "demo_data",
+    "diagnose",
     "fit_all",
     "kaggle",
     "list_runs",
+    "load_blend",
     "load_run",
     "make_folds",
     "merge_runs",
     "open_records",
     "plots",
     "predict",
+    "preflight",
     "read_table",
     "score",
     "setup",

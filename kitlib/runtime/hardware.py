@@ -113,10 +113,7 @@ def arrange(devices: Sequence[Any], cores_per_replica: int) -> Hardware:
     """Group neighbouring devices of one host into replicas."""
     devices = sorted(devices, key=lambda device: (device.process_index, device.id))
     hosts = len({device.process_index for device in devices})
-    per_host = len(devices) // hosts
-    check_choice(
-        "cores_per_replica", cores_per_replica, [n for n in range(1, per_host + 1) if per_host % n == 0]
-    )
+    check_cores(cores_per_replica, len(devices) // hosts)
     ids = [device.id for device in devices]
     grid = zip(*(getattr(device, "coords", (index,)) for index, device in enumerate(devices)), strict=True)
     return Hardware(
@@ -131,6 +128,11 @@ def arrange(devices: Sequence[Any], cores_per_replica: int) -> Hardware:
         hosts=hosts,
         _devices=tuple(devices),
     )
+
+
+def check_cores(cores_per_replica: int, per_host: int) -> None:
+    divisors = [cores for cores in range(1, per_host + 1) if per_host % cores == 0]
+    check_choice("cores_per_replica", cores_per_replica, divisors)
 
 
 def configure_keras(hardware: Hardware) -> None:

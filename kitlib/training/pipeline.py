@@ -16,6 +16,10 @@ from kitlib.training.images import Images
 Dataset = Any
 _PARALLEL_READS = 8  # Batches. Reads wait for a network disk, so this is not tied to the cores.
 _PREFETCH = 2
+INPUT_REMEDY = (
+    "Write the records at the size you train at, keep them on a local disk, "
+    'or use augment="light", which leaves the host nothing but decoding.'
+)
 
 
 class Pipeline:
@@ -53,12 +57,10 @@ class Pipeline:
     def prediction(self, batches: PredictionBatches) -> Dataset:
         """Each batch `host_views` times in a row, decoded once."""
         tf, config = self._tf, self._config
-        encoded = self.read(tf.data.Dataset.range(batches.count), batches.rows)
+        numbers = tf.data.Dataset.range(batches.count)
         if batches.host_views == 1:
             edge = (config._source_size - config.size) // 2
-            centre = slice(edge, edge + config.size)
-            cropped = self.map(encoded, lambda number, data: (number, self.decode(data)[centre, centre]))
-            return self._batch(cropped).prefetch(_PREFETCH)
+            return self.decoded(numbers, batches.rows, slice(edge, edge + config.size))
 
         def tables(number: Any, view: Any) -> Any:
             draw = lambda batch, view: self._warps(batches.keys(int(batch), int(view))[self._own])  # noqa: E731
@@ -74,10 +76,17 @@ class Pipeline:
                 1,
             )
 
-        decoded = self._batch(self.map(encoded, lambda number, data: (number, self.decode(data)))).prefetch(1)
-        copies = decoded.flat_map(self.as_is(views)).unbatch()
+        copies = self.decoded(numbers, batches.rows).flat_map(self.as_is(views)).unbatch()
         warped = self.map(copies, lambda number, image, tables: (number, self._warp(image, tables)))
         return self._batch(warped).prefetch(_PREFETCH)
+
+    def decoded(
+        self, numbers: Dataset, rows: Callable[[int], np.ndarray], crop: slice = slice(None)
+    ) -> Dataset:
+        images = self.map(
+            self.read(numbers, rows), lambda number, data: (number, self.decode(data)[crop, crop])
+        )
+        return self._batch(images).prefetch(_PREFETCH)
 
     def read(
         self,

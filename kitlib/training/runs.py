@@ -1,4 +1,4 @@
-"""Several run folders: merging the parts of one run, and listing different runs."""
+"""Several run folders: merging the parts of one run, listing different runs, and loading their blends."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ import pandas as pd
 
 from kitlib._errors import KitError, warn
 from kitlib._files import PathLike
+from kitlib.scoring.blend import Blend
 from kitlib.scoring.report import POOLED
+from kitlib.scoring.stack import Stack
+from kitlib.scoring.store import Runs, load_ensemble
 from kitlib.training.run import Run
 from kitlib.training.store.folder import MANIFEST, RunFolder
 from kitlib.training.store.lock import lock
@@ -25,6 +28,14 @@ def merge_runs(parts: Sequence[Source], out: PathLike) -> Run:
     with lock(merged.path):
         merged.adopt(folders)
         return publish(merged)
+
+
+def load_blend(folder: PathLike, *, runs: Runs | None = None) -> Blend | Stack:
+    """Load what a blend's or a stack's `.save` stored.
+
+    If its runs have moved, `runs` says where they are now: runs, their folders, or folders of them.
+    """
+    return load_ensemble(folder, Run, runs=runs)
 
 
 def list_runs(folder: PathLike) -> pd.DataFrame:

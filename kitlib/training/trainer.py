@@ -23,6 +23,7 @@ from kitlib.training.examples import Examples, fold_name
 from kitlib.training.feeder import Feeder
 from kitlib.training.images import RecordImages
 from kitlib.training.losses import mean_loss, probabilities
+from kitlib.training.pipeline import INPUT_REMEDY
 from kitlib.training.predictor import Member, Predictor
 from kitlib.training.start import Start
 from kitlib.training.steps import State, TrainingStep, Weights
@@ -30,10 +31,6 @@ from kitlib.training.store.fold import Checkpoint, FoldResult
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 1.0
 _CHECKED_EVERY = 16
-INPUT_REMEDY = (
-    "Write the records at the size you train at, keep them on a local disk, "
-    'or use augment="light", which leaves the host nothing but decoding.'
-)
 
 
 @dataclass
