@@ -105,7 +105,7 @@ class PiecewiseModel(keras.Model):
             training
             or not isinstance(inputs, jax.core.Tracer)
             or len(inputs) % _PIECE
-            or len(inputs) == _PIECE
+            or len(inputs) <= _PIECE
         ):
             return whole(inputs)
 

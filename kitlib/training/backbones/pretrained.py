@@ -46,13 +46,13 @@ def _match(
         for place, (layer, arrays) in enumerate(file.layers)
         if place not in used and any(array.ndim == 4 for array in arrays)
     ]
-    architecture = (file.timm_config or {}).get("architecture", name)
     if missing := [layer for layer in wanted if layer not in places]:
-        problem = f"{len(missing)} of its {len(wanted)} layers are missing or have other shapes ({some(missing, 3)})"
+        count = f"{len(missing)} of the backbone's {len(wanted)} layers"
+        problem = f"{count} are missing or have other shapes ({some(missing, 3)})"
     elif spare:
         problem = f"it has convolutions that the backbone lacks ({some(spare, 3)})"
-    elif architecture != name:
-        problem = f"the config.json beside it describes a {architecture}"
+    elif file.architecture not in (None, name):
+        problem = f"the config.json beside it describes a {file.architecture}"
     else:
         return {layer: file.layers[place][1] for layer, place in places.items()}
     raise KitError(f"'{path}' does not fit backbone={name!r}: {problem}. {how_to_get(name)}")
@@ -94,7 +94,4 @@ def _scaling(file: WeightFile, name: str) -> list[np.ndarray]:
             return [255 * mean, 255 * (variance if published else np.sqrt(variance))]
     if name in ("efficientnet_v2_s", "efficientnet_v2_m", "efficientnet_v2_l"):
         return [np.full(3, 128.0), np.full(3, 128.0)]
-    described = (file.timm_config or {}).get("pretrained_cfg", {})
-    if "mean" in described and "std" in described:
-        return [255 * np.array(described[key]) for key in ("mean", "std")]
-    return [mean, deviation]
+    return file.scaling or [mean, deviation]

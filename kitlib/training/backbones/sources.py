@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from kitlib._errors import KitError, some
 from kitlib._optional import require
@@ -28,7 +29,7 @@ _OFFLINE = (
 def find_weights(name: str, weights: str) -> Path:
     """The file on disk, downloaded first where need be."""
     if weights.startswith(HUB):
-        return _from_hub(weights.removeprefix(HUB))
+        return _from_hub(weights.removeprefix(HUB), with_config=True)
     if weights in ("auto", "imagenet", "noisy-student"):
         return _download(published_url(name, weights)) if family(name) != "resnet" else _from_hub(_timm(name))
     path = Path(weights).expanduser()
@@ -76,12 +77,12 @@ def _download(url: str) -> Path:
         raise KitError(f"'{file}' could not be downloaded: {error}\n{_OFFLINE.format(what=url)}") from error
 
 
-def _from_hub(repo: str) -> Path:
+def _from_hub(repo: str, with_config: bool = False) -> Path:
     hub = require("huggingface_hub", f"Downloading {repo}")
     try:
         path = Path(hub.hf_hub_download(repo, HUB_FILE))
-        with suppress(hub.errors.EntryNotFoundError):
-            hub.hf_hub_download(repo, HUB_CONFIG, revision=path.parent.name)
+        if with_config:
+            _fetch_config(hub, repo, revision=path.parent.name)
     except Exception as error:  # The hub's errors share no base, and change with its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise KitError(
@@ -89,6 +90,15 @@ def _from_hub(repo: str) -> Path:
             f"Check the name. {_OFFLINE.format(what=_hub_page(repo))}"
         ) from error
     return path
+
+
+def _fetch_config(hub: Any, repo: str, revision: str) -> None:
+    """A repository may have none. But it gives the input scaling, so one that is out of reach is an error."""
+    try:
+        hub.hf_hub_download(repo, HUB_CONFIG, revision=revision)
+    except hub.errors.EntryNotFoundError as error:
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            raise
 
 
 def _in_folder(folder: Path, name: str) -> Path:

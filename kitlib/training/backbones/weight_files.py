@@ -24,7 +24,9 @@ class WeightFile:
     layers: list[Layer]
     ordered: bool = False
     """Whether layers of one kind come in the network's order, so that they can be matched without names."""
-    timm_config: dict[str, Any] | None = None
+    architecture: str | None = None
+    scaling: list[np.ndarray] | None = None
+    """The mean and the deviation in pixel values. Like `architecture`, from a timm config beside the file."""
 
 
 def read_weight_file(path: Path) -> WeightFile:
@@ -114,5 +116,14 @@ def _read_safetensors(path: Path) -> WeightFile:
         name = re.sub(r"^((module|model|backbone|encoder)\.)+", "", owner)
         layers.append((name, [array.transpose(2, 3, 1, 0) if array.ndim == 4 else array for array in arrays]))
     config = path.with_name(HUB_CONFIG)
-    described = path.name == HUB_FILE and config.is_file()
-    return WeightFile(layers, timm_config=json.loads(config.read_bytes()) if described else None)
+    if path.name != HUB_FILE or not config.is_file():
+        return WeightFile(layers)
+    try:
+        described = json.loads(config.read_bytes())
+        statistics = described.get("pretrained_cfg", described)  # Older files have them at the top.
+        scaling = None
+        if "mean" in statistics and "std" in statistics:
+            scaling = [255 * np.array(statistics[key], "float32").reshape(3) for key in ("mean", "std")]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise KitError(f"'{config}' is not a timm config ({error}). Download or copy it again.") from error
+    return WeightFile(layers, architecture=described.get("architecture"), scaling=scaling)
