@@ -24,7 +24,9 @@ def write_table(path: Path) -> None:
         "age_approx": rng.choice(["45", "60", "75", "NA"], ROWS, p=[0.33, 0.33, 0.33, 0.01]),
         "attribution": rng.choice(["Department of Dermatology, Hospital Clínic", "A Cancer Center"], ROWS),
     }
-    columns |= {f"text_{n}": rng.choice(["posterior torso", "lower extremity", "3D: XP"], ROWS) for n in range(9)}
+    columns |= {
+        f"text_{n}": rng.choice(["posterior torso", "lower extremity", "3D: XP"], ROWS) for n in range(9)
+    }
     columns |= {f"iddx_{n}": rng.choice(["", "Benign"], ROWS, p=[0.99, 0.01]) for n in range(6)}
     columns |= {f"tbp_lv_{n}": rng.normal(20, 8, ROWS).round(7) for n in range(35)}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +41,10 @@ def main() -> None:
     start = time.perf_counter()
     shape = pd.read_csv(path, low_memory=False).shape
     plain = time.perf_counter() - start
-    print(f"{shape[0]:,} rows, {shape[1]} columns, {path.stat().st_size / 1e6:.0f} MB; pandas.read_csv: {plain:.1f} s")
+    print(
+        f"{shape[0]:,} rows, {shape[1]} columns, {path.stat().st_size / 1e6:.0f} MB; pandas.read_csv: "
+        f"{plain:.1f} s"
+    )
     for group in ("patient_id", None):
         start = time.perf_counter()
         table = read_table(path, "isic_id", "target", group)

@@ -41,7 +41,9 @@ def reference_writer(table: Table, size: int, threads: int) -> None:
         pixels = reference_pixels(PHOTOS / f"{id}.jpg", size)
         example = tf.train.Example()
         feature = example.features.feature
-        feature["image"].bytes_list.value.append(cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, 94))[1].tobytes())
+        feature["image"].bytes_list.value.append(
+            cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, 94))[1].tobytes()
+        )
         feature["image_name"].bytes_list.value.append(id.encode())
         feature["target"].int64_list.value.append(target)
         return example.SerializeToString()
@@ -61,12 +63,13 @@ def decode_only(files: list[Path]) -> None:
         list(pool.map(decode, files))
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> tuple[float, float]:
+    """On the clock, and of CPU time. Their ratio shows whether other programs took a share of the cores."""
     shutil.rmtree(OUT, ignore_errors=True)
     OUT.mkdir(parents=True)
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - cpu
 
 
 def main() -> None:
@@ -83,7 +86,8 @@ def main() -> None:
             "1/8-scale decode only": partial(decode_only, files),
         }
         rounds = [[seconds(work) for work in methods.values()] for _ in range(ROUNDS)]
-        speeds = len(files) / np.min(rounds, axis=0)
+        clock, cpu = np.min(rounds, axis=0).T
+        speeds = len(files) / clock
         psnr = [
             cv2.PSNR(
                 np.asarray(resize_image(file.read_bytes(), Preprocessing(size))),
@@ -92,11 +96,17 @@ def main() -> None:
             for file in files
         ]
         print(f"\n{size} px")
-        for name, speed in zip(methods, speeds, strict=True):
-            print(f"  {name:24}{speed:7.1f} images/s")
+        for name, speed, cores in zip(methods, speeds, cpu / clock, strict=True):
+            print(f"  {name:24}{speed:7.1f} images/s on {cores:.1f} cores")
         one, two, kit, limit = speeds
-        print(f"  kit: {kit / one:.1f}x one thread (target {target}x), {kit / two:.1f}x two, {kit / limit:.0%} of the limit")
-        print(f"  PSNR before JPEG encoding: median {np.median(psnr):.1f} dB (target 45), least {min(psnr):.1f} dB")
+        print(
+            f"  kit: {kit / one:.1f}x one thread (target {target}x), {kit / two:.1f}x two, {kit / limit:.0%} "
+            "of the limit"
+        )
+        print(
+            f"  PSNR before JPEG encoding: median {np.median(psnr):.1f} dB (target 45), least "
+            f"{min(psnr):.1f} dB"
+        )
     shutil.rmtree(OUT)
 
 

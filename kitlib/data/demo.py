@@ -1,4 +1,4 @@
-"""Synthetic data in the layout of SIIM-ISIC 2020, generated from a seed, so that all runs without a download."""
+"""Synthetic data in the layout of SIIM-ISIC 2020, generated from a seed, so that no download is needed."""
 
 from pathlib import Path
 

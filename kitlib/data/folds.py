@@ -43,7 +43,7 @@ def make_folds(
         replace: Make new folds even if the table has a `fold` column.
 
     >>> from kitlib.data.reading import read_table
-    >>> frame = pd.DataFrame({"id": list("abcdefgh"), "y": [1, 0, 1, 0, 0, 0, 0, 0], "patient": list("ppqqrrss")})
+    >>> frame = pd.DataFrame({"id": range(8), "y": [1, 0, 1, 0, 0, 0, 0, 0], "patient": list("ppqqrrss")})
     >>> make_folds(read_table(frame, "id", "y", "patient"), k=2)  # doctest: +NORMALIZE_WHITESPACE
     Table of 8 rows: id 'id', target 'y' (2 positive), group 'patient' (4 groups)
      fold  rows  groups  positives
@@ -58,8 +58,8 @@ def make_folds(
         count = len(np.unique(folds[folds >= 0]))
         if k != count or seed != _SEED or duplicates is not None or shards is not None:
             warn(
-                f"The table's own 'fold' column, with {count} folds, is used as it is, and the other arguments "
-                "are not. Pass replace=True to make new folds."
+                f"The table's own 'fold' column, with {count} folds, is used as it is, and the other "
+                "arguments are not. Pass replace=True to make new folds."
             )
     elif shards is not None:
         if duplicates is not None:
@@ -84,8 +84,9 @@ def check_folds(table: Table) -> None:
     if shared.ngroups:
         examples = some(f"{group} (folds {some(sorted(its))})" for group, its in shared)
         raise KitError(
-            f"{shared.ngroups:,} groups of '{table.group}' are in more than one fold, so validation would see "
-            f"groups that were trained on: {examples}. Put each in one fold, or call make_folds(table, replace=True)."
+            f"{shared.ngroups:,} groups of '{table.group}' are in more than one fold, so validation would "
+            f"see groups that were trained on: {examples}. Put each in one fold, or call make_folds(table, "
+            "replace=True)."
         )
 
 
@@ -94,8 +95,8 @@ def _hard_labels(table: Table) -> np.ndarray:
     soft = ((labels != 0) & (labels != 1)).any(axis=1)
     if soft.any():
         raise KitError(
-            f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on those. "
-            "Round them, or train on these rows as external data."
+            f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on "
+            "those. Round them, or train on these rows as external data."
         )
     if (labels == labels[0]).all():
         raise KitError(
@@ -109,8 +110,8 @@ def _check_classes(table: Table, labels: np.ndarray, folds: np.ndarray) -> None:
     numbers = np.unique(folds[folds >= 0])
     if len(numbers) == 0 or len(np.unique(folds)) == 1:
         raise KitError(
-            f"Every row is in fold {folds[0]}, which leaves nothing to {'train' if len(numbers) else 'validate'} on. "
-            "Call make_folds(table, replace=True)."
+            f"Every row is in fold {folds[0]}, which leaves nothing to "
+            f"{'train' if len(numbers) else 'validate'} on. Call make_folds(table, replace=True)."
         )
     if table.task == "binary":
         for name, rows in (("positives", labels[:, 0]), ("negatives", ~labels[:, 0])):
@@ -161,7 +162,8 @@ def _deal_groups(table: Table, labels: np.ndarray, units: np.ndarray, k: int, se
             name for name, count in zip(table.classes, (per_class > 0).sum(axis=0), strict=True) if count < k
         ]:
             warn(
-                f"Fewer than {k} groups have {some(rare)}, so some folds have none. Merge rare classes, or lower k."
+                f"Fewer than {k} groups have {some(rare)}, so some folds have none. Merge rare classes, or "
+                "lower k."
             )
         return deal(np.column_stack([per_class, sizes, np.ones_like(sizes)]), k, seed)[units]
 
@@ -170,8 +172,8 @@ def _deal_groups(table: Table, labels: np.ndarray, units: np.ndarray, k: int, se
     for name, groups in has.items():
         if groups.sum() < k:
             raise KitError(
-                f"Only {groups.sum()} groups have {name}, so with k={k} there would be a fold with no {name}. "
-                "Lower k, or add data."
+                f"Only {groups.sum()} groups have {name}, so with k={k} there would be a fold with no "
+                f"{name}. Lower k, or add data."
             )
     folds = deal(np.column_stack([positives, sizes - positives, sizes, np.ones_like(sizes)]), k, seed)
     if any(len(np.unique(folds[groups])) < k for groups in has.values()):
@@ -198,9 +200,10 @@ def _deal_shards(table: Table, column: str, k: int, seed: int) -> tuple[Table, n
         raise KitError(f"k={k} folds need {k} shards, and '{column}' has {len(numbers)}. Lower k.")
     if not used.all():
         warn(
-            f"{(~used).sum():,} rows are in no shard ('{column}' is -1) and are left out: {some(table.ids[~used])}."
+            f"{(~used).sum():,} rows are in no shard ('{column}' is -1) and are left out: "
+            f"{some(table.ids[~used])}."
         )
-    # The split of scikit-learn's KFold(k, shuffle=True, random_state=seed), which the reference notebook uses.
+    # The reference notebook's split: scikit-learn's KFold(k, shuffle=True, random_state=seed).
     fold_of = np.empty(len(numbers), "int64")
     for fold, chosen in enumerate(np.array_split(np.random.RandomState(seed).permutation(len(numbers)), k)):
         fold_of[chosen] = fold

@@ -65,7 +65,8 @@ def _inflated(stream: IO[bytes] | gzip.GzipFile, size: int, file: Path, number: 
 
 def _damaged(file: Path, number: int, reason: str) -> KitError:
     return KitError(
-        f"'{file}' is damaged or is no TFRecord file: record {number + 1}: {reason}. Download or copy it again."
+        f"'{file}' is damaged or is no TFRecord file: record {number + 1}: {reason}. Download or copy it "
+        "again."
     )
 
 
@@ -81,7 +82,7 @@ def _length(header: bytes, file: Path, number: int) -> int:
 
 
 def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
-    """Each record's offset, bytes and features. TensorFlow checks the CRCs, once the lengths are known to be sane."""
+    """Each record's offset, bytes and features. TensorFlow checks the CRCs, once the lengths prove sane."""
     offsets, end, size = [], 0, plain.stat().st_size
     with plain.open("rb", buffering=0) as stream:
         while end < size:
@@ -118,8 +119,9 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[d
         name = next((name for name in _IMAGES if isinstance(row.get(name), bytes)), "")
         if not name:
             raise KitError(
-                f"'{file}', record {number + 1} has no feature 'image' with the bytes of an image file. It has: "
-                f"{some(sorted(features), limit=12)}. Write new records from the images with write_records."
+                f"'{file}', record {number + 1} has no feature 'image' with the bytes of an image file. It "
+                f"has: {some(sorted(features), limit=12)}. Write new records from the images with "
+                "write_records."
             )
         image = row.pop(name)
         row = {
@@ -140,7 +142,7 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[d
 
 
 def shard_numbers(files: list[Path]) -> list[int]:
-    """The number in each name, as in train07-2182.tfrec; or the files' positions if that does not tell them apart."""
+    """The number in each name, as in train07-2182.tfrec; or the files' positions, if numbers repeat."""
     found = [re.match(r"(\D*)(\d+)", file.name) for file in files]
     names = [(match[1], int(match[2])) for match in found if match]
     return [number for _, number in names] if len(set(names)) == len(files) else list(range(len(files)))
@@ -164,5 +166,6 @@ def table_of(rows: list[dict[str, Any]], where: str) -> Table:
         return read_table(frame, id, target, group, classes=classes)
     except KitError as error:
         raise KitError(
-            f"No table can be made from the features of {where}: {error} Or pass open_records(..., table=...)."
+            f"No table can be made from the features of {where}: {error} Or pass open_records(..., "
+            "table=...)."
         ) from error

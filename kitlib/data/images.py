@@ -116,6 +116,10 @@ def _open(data: bytes) -> Image.Image:
         return _open_dicom(data)
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_pixels(*image.size)
+    if image.format in ("JPEG", "MPO"):
+        image.decodermaxblock = len(
+            data
+        )  # In one call, so that threads do not queue for the GIL every 64 kB.
     return image
 
 

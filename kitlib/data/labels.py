@@ -66,8 +66,9 @@ def read_labels(
     if numbers and len(numbers) < len(spellings):
         words = values.map(lambda value: isinstance(value, str)).astype(bool)
         raise KitError(
-            f"{where} mixes numbers and words, as in {rows_of(cells, words if words.mean() <= 0.5 else ~words)}. "
-            "Correct those rows. If each value is a class, list them all in classes=[...]."
+            f"{where} mixes numbers and words, as in "
+            f"{rows_of(cells, words if words.mean() <= 0.5 else ~words)}. Correct those rows. If each value "
+            "is a class, list them all in classes=[...]."
         )
     if len(spellings) <= 2:
         raise KitError(
@@ -76,14 +77,15 @@ def read_labels(
         )
     if odd := [number for number in numbers if number < 0 or not number.is_integer()]:
         raise KitError(
-            f"{where}: {rows_of(cells, values.isin(odd))} is neither a class number from 0 up, nor are all labels "
-            "between 0 and 1. Correct or remove those rows, or list the classes in classes=[...]."
+            f"{where}: {rows_of(cells, values.isin(odd))} is neither a class number from 0 up, nor are all "
+            "labels between 0 and 1. Correct or remove those rows, or list the classes in classes=[...]."
         )
     sizes = values.value_counts()
     if len(sizes) == 3 and sizes.iloc[2] == 1 and sizes.iloc[0] > 2:
         raise KitError(
-            f"{where} has two classes, and a third only in {rows_of(cells, values == sizes.index[2])}. If that "
-            "is a typing error or a row of totals, correct or remove it. If not, list all in classes=[...]."
+            f"{where} has two classes, and a third only in {rows_of(cells, values == sizes.index[2])}. If "
+            "that is a typing error or a row of totals, correct or remove it. If not, list all in "
+            "classes=[...]."
         )
     return _multiclass(
         values, {key: cell_text(key) if numbers else spellings[key] for key in sorted(spellings)}

@@ -1,4 +1,4 @@
-"""The largest inputs that are read. They lie above what users bring, and keep a bad file from filling memory."""
+"""The largest inputs that are read. They lie above what users bring, and stop a bad file filling memory."""
 
 MAX_PIXELS = 160_000_000
 MAX_IMAGE_BYTES = 512 * 2**20  # A file, a zip member or an HDF5 dataset.

@@ -79,7 +79,8 @@ class Manifest:
             )
         except (LookupError, TypeError, ValueError, zlib.error, KitError) as error:
             raise KitError(
-                f"'{path}' is damaged ({error!r}). Restore it from a copy, or write the records to a new folder."
+                f"'{path}' is damaged ({error!r}). Restore it from a copy, or write the records to a new "
+                "folder."
             ) from error
 
 

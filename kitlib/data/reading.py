@@ -96,7 +96,8 @@ def read_table(
 def _check_ids(ids: pd.Series, where: str) -> None:
     if ids.isna().any():
         raise KitError(
-            f"In {where}, the id {ids.name!r} is missing in {rows_of(ids, ids.isna())}. Fill in or remove those rows."
+            f"In {where}, the id {ids.name!r} is missing in {rows_of(ids, ids.isna())}. Fill in or remove "
+            "those rows."
         )
     bare = pd.Series(bare_ids(ids.tolist()), index=ids.index, dtype=object)
     if not bare.is_unique:
@@ -141,7 +142,8 @@ def _list_images(folder: Path, id: str, targets: list[str]) -> pd.DataFrame:
     if targets:
         if loose := [name for label, name in zip(labels, names, strict=True) if not label]:
             raise KitError(
-                f"In '{folder}', {some(loose)} lie in no class subfolder. Move them into one, or leave out `target`."
+                f"In '{folder}', {some(loose)} lie in no class subfolder. Move them into one, or leave out "
+                "`target`."
             )
         frame[targets[0]] = labels
     return frame

@@ -78,8 +78,9 @@ class Records(Report):
         """The rows that have a record. Its columns may be edited, but not its rows or ids."""
         if not np.array_equal(check_table(self._table).ids, self._ids):
             raise KitError(
-                "The rows of `records.table.frame` were sorted, dropped or renamed in place, so they no longer "
-                "match the images. Edit a copy, and pass it to open_records(source, table=read_table(copy, ...))."
+                "The rows of `records.table.frame` were sorted, dropped or renamed in place, so they no "
+                "longer match the images. Edit a copy, and pass it to open_records(source, "
+                "table=read_table(copy, ...))."
             )
         return self._table
 
@@ -126,8 +127,9 @@ class Records(Report):
                 images.append(os.pread(opened[shard], size, offset))
                 if zlib.crc32(images[-1]) != checksum & 0xFFFFFFFF:
                     raise KitError(
-                        f"'{self._file_of(row)}' is damaged, or was rewritten after it was opened: the image of "
-                        f"{self._ids[row]} fails its checksum. Copy or write the records again, and open them anew."
+                        f"'{self._file_of(row)}' is damaged, or was rewritten after it was opened: the image "
+                        f"of {self._ids[row]} fails its checksum. Copy or write the records again, and open "
+                        "them anew."
                     )
         except OSError as error:
             raise KitError(
@@ -141,8 +143,9 @@ class Records(Report):
 
     def _sections(self) -> list[str | pd.DataFrame]:
         title = (
-            f"Records of {len(self):,} images at {self._preprocessing.size} px, {self._sizes.sum() / 1e6:,.1f} MB, "
-            f"in {len(self._files)} {'file' if len(self._files) == 1 else 'files'} under '{self._files[0].parent}'"
+            f"Records of {len(self):,} images at {self._preprocessing.size} px, "
+            f"{self._sizes.sum() / 1e6:,.1f} MB, in {len(self._files)} "
+            f"{'file' if len(self._files) == 1 else 'files'} under '{self._files[0].parent}'"
         )
         skipped = [f"Left out as unreadable: {some(self._skipped)}"] if self._skipped else []
         return [title, *skipped, *self._table._sections()]
@@ -199,8 +202,9 @@ def _find_files(path: Path) -> list[Path]:
         files = [entry for entry in path.iterdir() if _SHARD_NAME.fullmatch(entry.name)]
         if not files:
             raise KitError(
-                f"There are no .tfrec files in '{path}', which holds {some(sorted(os.listdir(path))) or 'nothing'}. "
-                "Pass the folder that holds them, or a pattern."
+                f"There are no .tfrec files in '{path}', which holds "
+                f"{some(sorted(os.listdir(path))) or 'nothing'}. Pass the folder that holds them, or a "
+                "pattern."
             )
     else:
         matches = [Path(name) for name in glob.glob(str(path)) if os.path.isfile(name)]
@@ -224,8 +228,9 @@ def _refuse_mixed_sets(files: list[Path]) -> None:
     sets = {match[0]: file for file in files if (match := re.search("train|test|val", file.name.lower()))}
     if len(sets) > 1:
         raise KitError(
-            f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a pattern "
-            f"such as '{files[0].parent}/*{max(sets)}*.tfrec', or pass the `table` of the rows that you want."
+            f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a "
+            f"pattern such as '{files[0].parent}/*{max(sets)}*.tfrec', or pass the `table` of the rows that "
+            "you want."
         )
 
 
@@ -247,8 +252,8 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
     settings = {manifest.preprocessing for manifest in manifests.values()}
     if len(folders) > 1 and (table is None or len(settings) > 1):
         raise KitError(
-            f"To open {some(folders)} as one set, they need the same size and fit, and a `table` of all their rows. "
-            "Otherwise open each by itself."
+            f"To open {some(folders)} as one set, they need the same size and fit, and a `table` of all "
+            "their rows. Otherwise open each by itself."
         )
     if table is None:
         table = load_table(folders[0] / TABLE)
@@ -291,8 +296,8 @@ def _id_index(shards: dict[Path, Shard]) -> pd.Index:
         repeated = index[index.duplicated()].unique()
         holders = (f"'{file}'" for file, shard in shards.items() if repeated[0] in bare_ids(shard.ids))
         raise KitError(
-            f"{len(repeated):,} ids have more than one record: {some(repeated)}. The first is in {some(holders)}. "
-            "Leave out the files that repeat others."
+            f"{len(repeated):,} ids have more than one record: {some(repeated)}. The first is in "
+            f"{some(holders)}. Leave out the files that repeat others."
         )
     return index
 
@@ -309,7 +314,7 @@ def _positions(table: Table, shards: dict[Path, Shard]) -> np.ndarray:
         )
     if (found < 0).any():
         warn(
-            f"{(found < 0).sum():,} of {len(table):,} table rows have no record in '{folder}' and are left out: "
-            f"{some(table.ids[found < 0])}."
+            f"{(found < 0).sum():,} of {len(table):,} table rows have no record in '{folder}' and are left "
+            f"out: {some(table.ids[found < 0])}."
         )
     return found

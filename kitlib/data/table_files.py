@@ -116,7 +116,7 @@ def _spelled(names: list[str], wanted: Sequence[str]) -> list[str]:
 
 def _named(frame: pd.DataFrame, names: list[str], where: str) -> pd.DataFrame:
     """Name the columns, without a saved index and without the empty columns of a spreadsheet."""
-    kept = {}
+    kept: dict[str, pd.Series] = {}
     for position, name in enumerate(names):
         column = frame.iloc[:, position]
         if _UNNAMED.fullmatch(name):
@@ -147,7 +147,8 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) 
             if ragged and row.strip(blank):
                 raise KitError(
                     f"'{path}', row {number + 1} has {len(fields)} cells where the header has {width}: "
-                    f"{row.strip()[:80]!r}. Complete or remove the row, and quote cells that hold {delimiter!r}."
+                    f"{row.strip()[:80]!r}. Complete or remove the row, and quote cells that hold "
+                    f"{delimiter!r}."
                 )
         if row.lstrip(blank):
             yield number + 1, row
