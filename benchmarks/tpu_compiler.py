@@ -54,7 +54,9 @@ def compile_plain_keras(policy: str) -> dict:
 
     keras.config.set_dtype_policy(policy)
     shape = (SIZE, SIZE, 3)
-    backbone = keras.applications.EfficientNetB0(include_top=False, weights=None, input_shape=shape, pooling="avg")
+    backbone = keras.applications.EfficientNetB0(
+        include_top=False, weights=None, input_shape=shape, pooling="avg"
+    )
     model = keras.Sequential([backbone, keras.layers.Dense(1, "sigmoid", dtype="float32")])
     optimizer = keras.optimizers.Adam()
     optimizer.build(model.trainable_variables)

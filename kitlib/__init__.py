@@ -15,6 +15,7 @@ from kitlib.data.reading import read_table
 from kitlib.data.records import Records, open_records
 from kitlib.data.table import Table
 from kitlib.data.writer import write_records
+from kitlib.notebook.workspace import Workspace, workspace
 from kitlib.runtime.batch import steps_per_epoch
 from kitlib.runtime.hardware import Hardware, setup
 from kitlib.scoring.blend import Blend, blend
@@ -44,6 +45,7 @@ __all__ = [
     "Run",
     "Stack",
     "Table",
+    "Workspace",
     "audit",
     "blend",
     "compare",
@@ -67,6 +69,7 @@ __all__ = [
     "setup",
     "stack",
     "steps_per_epoch",
+    "workspace",
     "write_records",
     "write_submission",
 ]

@@ -30,7 +30,8 @@ def prefer_jax_backend() -> None:
     """Keras fixes its backend when first imported, and importing TensorFlow can import it."""
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "jax"
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Real faults arrive as exceptions. What it logs as errors, such as a missing GPU driver, is none here.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
 def tensorflow() -> Any:

@@ -207,7 +207,8 @@ def _real_devices() -> list[Any]:
     if chips and not any(device.platform == "tpu" for device in devices):
         raise KitError(
             f"This machine has {chips} TPU chip(s), but JAX cannot use them: {cause}. "
-            "Stop any other process or notebook that holds the TPU, unset JAX_PLATFORMS, and restart the kernel. "
+            "Stop any other process or notebook that holds the TPU, unset JAX_PLATFORMS, and restart the "
+            "kernel. "
             'If libtpu is missing: pip install "jax[tpu]". To use the CPU on purpose: kit.setup(simulate=1).'
         )
     if devices[0].platform == "cpu" and machine.has_nvidia_gpu():

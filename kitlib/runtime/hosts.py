@@ -20,7 +20,8 @@ def join(hosts: int | str | None, host: int | None, coordinator: str | None) -> 
     if not explicit and (hosts, host, coordinator) != ("auto", None, None):
         raise KitError(
             f"hosts={hosts!r}, host={host!r} and coordinator={coordinator!r} do not describe a cluster. Pass "
-            'hosts="auto" alone on a TPU pod slice, or all three, as in hosts=2, host=0, coordinator="name:1234".'
+            'hosts="auto" alone on a TPU pod slice, or all three, as in hosts=2, host=0, '
+            'coordinator="name:1234".'
         )
     import jax
 
@@ -33,7 +34,8 @@ def join(hosts: int | str | None, host: int | None, coordinator: str | None) -> 
             jax.distributed.initialize()
     except (RuntimeError, ValueError) as error:
         raise KitError(
-            f"The hosts could not be joined: {error} Call kit.setup(hosts=...) on every host, before any use of JAX."
+            f"The hosts could not be joined: {error} Call kit.setup(hosts=...) on every host, before any use "
+            "of JAX."
         ) from error
 
 

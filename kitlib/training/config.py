@@ -222,5 +222,6 @@ class Config(Settings):
 def check_config(config: object) -> None:
     if not isinstance(config, Config):
         raise KitError(
-            f"`config` must be a kit.Config(...), but is a {type(config).__name__}. Check the arguments' order."
+            f"`config` must be a kit.Config(...), but is a {type(config).__name__}. "
+            "Check the arguments' order."
         )

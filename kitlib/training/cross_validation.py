@@ -68,7 +68,7 @@ def fit_all(
     tensorboard: bool = False,
     profile: bool = False,
 ) -> Run:
-    """Train one model on every row, as `cross_validate` trains a fold. Nothing is held out, so it has no score."""
+    """Train one model on every row, as `cross_validate` trains a fold. It has no score: none is held out."""
     check_config(config)
     if config.schedule == "plateau" or config.early_stopping or config.best_epoch:
         raise KitError(
@@ -219,11 +219,13 @@ def _as_stored(manifest: Manifest, stored: Manifest, hardware: Hardware) -> Mani
     batch_size, remainder = divmod(stored.global_batch, hardware.replicas)
     if remainder:
         raise KitError(
-            f"This run has a global batch of {stored.global_batch}, which {hardware.replicas} replicas cannot share. "
-            "Resume it on a number of replicas that divides it, or start a new run in another `out`."
+            f"This run has a global batch of {stored.global_batch}, which {hardware.replicas} replicas "
+            "cannot share. Resume it on a number of replicas that divides it, or start a new run in another "
+            "`out`."
         )
     say(
-        f"Keeping this run's global batch of {stored.global_batch}: {batch_size} for each of {hardware.replicas} replica(s)."
+        f"Keeping this run's global batch of {stored.global_batch}: "
+        f"{batch_size} for each of {hardware.replicas} replica(s)."
     )
     blueprint = replace(manifest.blueprint, config=config.replace(batch_size=batch_size))
     return replace(manifest, blueprint=blueprint, global_batch=stored.global_batch)

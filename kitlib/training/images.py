@@ -68,7 +68,8 @@ class FileImages:
         if self.unreadable and not self._fill:
             named = (f"{self._ids[row]} ({reason})" for row, reason in sorted(self.unreadable.copy().items()))
             raise KitError(
-                f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill" to give them a default.'
+                f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill" to give them a '
+                "default."
             )
         return images
 

@@ -11,7 +11,7 @@ from kitlib._errors import KitError, some
 
 
 def column_sizes(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, int]:
-    """Each column's embedding rows, or 0 for a number. One size serves all folds, so the step compiles once."""
+    """Each column's embedding rows, or 0 for a number. All folds share them, so the step compiles once."""
     return {
         name: 0 if pd.api.types.is_numeric_dtype(frame[name]) else _words(frame[name]).nunique() + 1
         for name in columns

@@ -142,7 +142,8 @@ def _from_json(architecture: str, precision: str) -> keras.Model:
 
 def _not_storable(error: Exception) -> KitError:
     return KitError(
-        "Your backbone cannot be rebuilt from its Keras config, so its run could not be loaded. Write keras.ops "
-        "in place of Lambda layers, and mark your own layers with @keras.saving.register_keras_serializable() "
-        f"and define them here too. Keras said: {str(error).strip().splitlines()[-1][:300]}"
+        "Your backbone cannot be rebuilt from its Keras config, so its run could not be loaded. "
+        "Write keras.ops in place of Lambda layers, and mark your own layers with "
+        "@keras.saving.register_keras_serializable() and define them here too. Keras said: "
+        f"{str(error).strip().splitlines()[-1][:300]}"
     )

@@ -162,7 +162,8 @@ class Pipeline:
         if changed.dtype != tf.uint8 or not changed.shape.is_compatible_with(image.shape):
             raise KitError(
                 f"Your augmentation function must return a uint8 image of shape {image.shape}, but gave "
-                f"{changed.dtype.name} of shape {changed.shape}. End it with tf.saturate_cast(image, tf.uint8)."
+                f"{changed.dtype.name} of shape {changed.shape}. End it with tf.saturate_cast(image, "
+                "tf.uint8)."
             )
         return tf.ensure_shape(changed, image.shape)
 

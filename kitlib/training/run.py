@@ -69,7 +69,7 @@ class Run(Report):
 
     @property
     def oof(self) -> pd.DataFrame:
-        """Each row's prediction by the model that did not train on it; of the finished folds alone, so far."""
+        """Each row's prediction by the model that did not train on it; for the folds finished so far."""
         self._require_folds()
         return self._oof[0].copy()
 
@@ -93,7 +93,7 @@ class Run(Report):
         return self.ensemble() if self._manifest.test_id and self._results else None
 
     def ensemble(self, method: str | None = None, weights: str = "equal") -> pd.DataFrame:
-        """The test predictions by "mean", "rank" or "logit", with "equal" weights or by each fold's "score"."""
+        """The test predictions by "mean", "rank" or "logit", with "equal" weights or by fold "score"."""
         if self._manifest.test_id is None:
             raise KitError(
                 f"The run '{self.name}' was given no test records. Use run.predict(table, images)."
@@ -126,7 +126,8 @@ class Run(Report):
         """Predict Records, or a table's `images` prepared just as the training records were.
 
         Fewer `folds` or `tta` views are quicker. on_bad="fill" gives an unreadable image the others'
-        median, warns, and lists it in the result's `.attrs["filled"]`. See `ensemble` for `method` and `weights`.
+        median, warns, and lists it in the result's `.attrs["filled"]`.
+        See `ensemble` for `method` and `weights`.
         """
         check_choice("on_bad", on_bad, ("raise", "fill"))
         check_choice("method", method, (None, *ENSEMBLES))
@@ -139,7 +140,8 @@ class Run(Report):
             default /= default.sum() if self.table.task == "multiclass" else 1
             frame = frame.set_index(table.id).reindex(table.ids).fillna(default).reset_index()
             warn(
-                f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: {some(table.ids[bad])}."
+                f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: "
+                f"{some(table.ids[bad])}."
             )
         frame.attrs["filled"] = table.ids[bad].tolist()
         return frame
@@ -238,8 +240,9 @@ class Run(Report):
             for fold in self.folds_left
         )
         return (
-            f"The run '{self.name}' is not complete. Left: {some(left, 15)}. To go on, make the same call again; "
-            "in a new notebook, attach this output and pass its folder as resume_from=."
+            f"The run '{self.name}' is not complete. Left: {some(left, 15)}. "
+            "To go on, make the same call again; in a new notebook, attach this output and pass its folder "
+            "as resume_from=."
         )
 
     def _summary(self) -> str:

@@ -60,8 +60,9 @@ class Start:
         now = pd.Series(examples.folds, examples.ids[: len(examples.folds)])
         if len(moved := now.index[before.reindex(now.index) != now]):
             raise KitError(
-                f"{name} has other folds: {len(moved):,} ids differ ({some(moved, 3)}). Its models have seen rows "
-                "that would now be scored. Use its table, load_run(...).table, or other weights."
+                f"{name} has other folds: {len(moved):,} ids differ ({some(moved, 3)}). "
+                "Its models have seen rows that would now be scored. Use its table, load_run(...).table, or "
+                "other weights."
             )
         if missing := [fold for fold in folds if not self._earlier.fold(fold).finished]:
             raise KitError(f"{name} has no finished model for fold {some(missing)}. Finish it first.")

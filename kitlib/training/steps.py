@@ -153,6 +153,7 @@ def explaining_memory(config: Config) -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise KitError(
-            f"batch_size={config.batch_size} at {config.size} px does not fit in a device's memory. Lower either, "
-            "or use setup(cores_per_replica=2). kit.preflight finds a size that fits, without a TPU."
+            f"batch_size={config.batch_size} at {config.size} px does not fit in a device's memory. "
+            "Lower either, or use setup(cores_per_replica=2). kit.preflight finds a size that fits, without "
+            "a TPU."
         ) from error

@@ -107,8 +107,8 @@ class Trainer:
         self.budget.step_seconds = (
             self.budget.step_seconds or checkpoint.history[-1]["seconds"] / batches.steps
         )
-        best = jax.tree.structure(state["weights"]).unflatten(checkpoint.best) if checkpoint.best else None
-        return checkpoint.history, jax.tree.structure(state).unflatten(checkpoint.state), best
+        best = _shaped_like(state["weights"], checkpoint.best) if checkpoint.best else None
+        return checkpoint.history, _shaped_like(state, checkpoint.state), best
 
     def _compile(self) -> None:
         if "compiled" not in vars(self.step):
@@ -140,7 +140,8 @@ class Trainer:
         if share > _STARVED_SHARE and share * measured["seconds"] > _STARVED_SECONDS and not self._warned:
             self._warned = True
             warn(
-                f"Input is the bottleneck: the devices waited for it {share:.0%} of {title}. {INPUT_REMEDY} See kit.diagnose."
+                f"Input is the bottleneck: the devices waited for it {share:.0%} of {title}. "
+                f"{INPUT_REMEDY} See kit.diagnose."
             )
         return state, row | measured
 
@@ -148,8 +149,9 @@ class Trainer:
         if not self._projected:
             self._projected = True
             say(
-                f"\rProjection from the first timed steps: {self.steps_left:,} steps of {self.budget.step_seconds:.3f} s, "
-                f"and prediction, take about {duration(self.budget.seconds(self.steps_left, self.calls_left))}."
+                f"\rProjection from the first timed steps: {self.steps_left:,} steps of "
+                f"{self.budget.step_seconds:.3f} s, and prediction, take about "
+                f"{duration(self.budget.seconds(self.steps_left, self.calls_left))}."
             )
 
     def _predictor(self, rows: np.ndarray, ids: np.ndarray, views: int) -> Predictor | None:
@@ -192,7 +194,7 @@ class Trainer:
         self.budget.require(
             calls=sum(-(-len(rows) // size) for rows, _, _ in sets.values()) * self.config.tta
         )
-        predictions = {}
+        predictions: dict[str, np.ndarray] = {}
         for name, (rows, ids, metadata) in sets.items():
             if predictor := self._predictor(rows, ids, self.config.tta):
                 outputs = self._predict(
@@ -203,7 +205,11 @@ class Trainer:
 
 
 def _evaluated(state: State) -> Weights:
-    return state.get("average", state["weights"])
+    return state["average" if "average" in state else "weights"]
+
+
+def _shaped_like(tree: Any, leaves: list[np.ndarray]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _epoch_line(row: Mapping[str, Any], epochs: int, metric: str) -> str:

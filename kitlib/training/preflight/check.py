@@ -66,9 +66,11 @@ class Preflight(Report):
         return [
             title + "fits",
             facts,
-            f"Estimate: at least {duration(3600 * (self.hours or 0))} for {self._steps:,} steps and the predictions.",
-            "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak rates. "
-            "Nothing was run. Compiling, input and saving come on top, and real chips stay below their peak.",
+            f"Estimate: at least {duration(3600 * (self.hours or 0))} for {self._steps:,} steps and the "
+            "predictions.",
+            "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak "
+            "rates. Nothing was run. Compiling, input and saving come on top, and real chips stay below "
+            "their peak.",
         ]
 
 

@@ -70,7 +70,7 @@ def run_python(
 
 @cache
 def _without_network() -> tuple[str, ...]:
-    """TPU_SKIP_MDS_QUERY keeps libtpu offline. Where the system allows it, the child has no network at all."""
+    """TPU_SKIP_MDS_QUERY keeps libtpu offline. Where the system allows it, the child gets no network."""
     for prefix in (("unshare", "-n"), ("unshare", "-rn")) if shutil.which("unshare") else ():
         if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
             return prefix

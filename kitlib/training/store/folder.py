@@ -67,7 +67,8 @@ class RunFolder:
         if lines:
             raise KitError(
                 f"The run in '{self.path}' differs from {other}:\n  " + "\n  ".join(lines) + "\n"
-                "Nothing was changed. Use the run's own settings and data, or start a new run in another `out`."
+                "Nothing was changed. Use the run's own settings and data, or start a new run in another "
+                "`out`."
             )
 
     def adopt(self, parts: Sequence["RunFolder"]) -> None:

@@ -38,7 +38,8 @@ def _hold(path: Path, folder: Path) -> IO[str]:
         file.close()
         if isinstance(error, BlockingIOError):
             raise KitError(
-                f"Another running process is writing to '{folder}'. Wait for it, stop it, or choose another `out`."
+                f"Another running process is writing to '{folder}'. Wait for it, stop it, or choose another "
+                "`out`."
             ) from None
         raise
     return file

@@ -1,0 +1,42 @@
+import ast
+import sys
+import tomllib
+
+import pytest
+
+import kitlib as kit
+from kitlib import _optional
+from tests.training.support import ROOT, python
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def test_requirements_are_the_dependencies_and_the_extra_local():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    listed = [line for line in lines if line and not line.startswith("#")]
+    assert sorted(listed) == sorted(PROJECT["dependencies"] + PROJECT["optional-dependencies"]["local"])
+    assert not [
+        name for name in PROJECT["dependencies"] if name.startswith(("tensorflow", "kaggle", "efficientnet"))
+    ]
+
+
+def test_importing_loads_nothing_heavy():
+    loaded = set(python("-c", "import sys, kitlib; print(*sys.modules)").split())
+    assert not loaded & {"tensorflow", "jax", "keras", "kaggle", "sklearn", "matplotlib.pyplot"}
+
+
+@pytest.mark.parametrize("package", ["runtime", "data", "scoring"])
+def test_only_training_imports_training(package):
+    for file in (ROOT / "kitlib" / package).rglob("*.py"):
+        imports = [
+            node
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        assert not [line for line in map(ast.unparse, imports) if "kitlib.training" in line], file
+
+
+def test_a_missing_package_gives_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(kit.KitError, match="pip install tensorflow-cpu"):
+        _optional.tensorflow()

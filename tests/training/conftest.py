@@ -1,0 +1,44 @@
+import pytest
+
+import kitlib as kit
+from tests.training.support import TINY, painted, rows
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    """98 rows in 2 folds, of 50 and 48."""
+    return painted(rows(98), tmp_path_factory.mktemp("train"))
+
+
+@pytest.fixture(scope="session")
+def test(tmp_path_factory):
+    """Fewer rows than there are replicas."""
+    return painted(rows(5, "test"), tmp_path_factory.mktemp("test"), labelled=False)
+
+
+@pytest.fixture(scope="session")
+def noisy(tmp_path_factory):
+    """As `train`, but with a texture for augmentation to change, and labels that cannot all be learnt."""
+    return painted(rows(98), tmp_path_factory.mktemp("noisy"), noise=60)
+
+
+@pytest.fixture(scope="session")
+def run(train, test, tmp_path_factory):
+    """`tiny` on 8 replicas."""
+    kit.setup(simulate=8)
+    config = TINY.replace(epochs=12, tta=2)
+    return kit.cross_validate(config, train, test, out=tmp_path_factory.mktemp("runs") / "tiny")
+
+
+@pytest.fixture
+def fit(simulate, tmp_path):
+    """Cross-validates on one device, into a new folder unless `out` names one."""
+    simulate(1)
+    names = iter(range(100))
+
+    def fit(config, records, test=None, out=None, **options):
+        return kit.cross_validate(
+            config, records, test, out=tmp_path / (out or f"run{next(names)}"), **options
+        )
+
+    return fit
