@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint platforms installs
+
+# Executes the four notebooks on the built-in synthetic data.
+demo: .venv/demo-ready
+	$(BIN)/python -m tools.run_notebooks
+
+test: .venv/test-ready
+	$(BIN)/python -m pytest
+
+lint: .venv/test-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m tools.standalone --check
+
+# Builds Kaggle's and Colab's TPU package sets, and runs the demo and the core tests in each.
+platforms: .venv/test-ready
+	$(BIN)/python -m tools.platforms
+
+# Installs a built wheel and this repository's git URL outside the checkout, and runs the demo from each.
+installs: .venv/test-ready
+	$(BIN)/python -m tools.installs
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks]"
+	touch $@
+
+.venv/test-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,preflight,dev]"
+	touch $@ .venv/demo-ready
