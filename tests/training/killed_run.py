@@ -1,4 +1,4 @@
-"""Trains a run unbroken, and again with ten SIGKILLs. Each attempt is a fork, to import the libraries once."""
+"""Trains a run unbroken, and again with ten SIGKILLs. Attempts are forks, to import the libraries once."""
 
 import json
 import multiprocessing

@@ -48,7 +48,7 @@ def rows(count, prefix="img", folds=2):
 
 
 def painted(frame, folder, *, labelled=True, size=SIZE, noise=0):
-    """Records whose red is bright for positives, whose green is 2 × `serial`, and whose blue marks keratoses."""
+    """Records in which red marks positives, blue marks keratoses, and green is 2 × `serial`."""
     images = Path(folder) / "images"
     images.mkdir(parents=True)
     for row in frame.itertuples():

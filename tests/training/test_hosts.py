@@ -15,7 +15,8 @@ host, port, config, train, test, out = sys.argv[1:]
 hardware = kit.setup(simulate=4, hosts=2, host=int(host), coordinator=f"127.0.0.1:{port}")
 read, rows = kit.Records._read, []
 kit.Records._read = lambda records, own: rows.extend(own) or read(records, own)
-run = kit.cross_validate(kit.Config.from_json(config), kit.open_records(train), kit.open_records(test), out=out, folds=[0])
+train, test = kit.open_records(train), kit.open_records(test)
+run = kit.cross_validate(kit.Config.from_json(config), train, test, out=out, folds=[0])
 print("\\n", hardware.replicas, hardware.hosts, len(run.oof), len(set(rows)))
 """
 

@@ -1,0 +1,50 @@
+"""On HAM10000: what the diagnosis target, metadata and TTA each add, and the 7-class task."""
+
+from pathlib import Path
+
+import pandas as pd
+
+import kitlib as kit
+from benchmarks import ham10000
+
+BASE = kit.Config(backbone="tiny", size=64, batch_size=64, epochs=5, learning_rate=3e-3, augment="flips")
+CHANGES = {
+    "another seed": {"seed": 1},
+    "diagnosis target": {"train_target": "dx", "positive_class": "mel"},
+    "metadata": {"metadata": ["age", "sex", "localization"]},
+    "8 views": {"tta": 8},
+}
+
+
+def seven_classes(train: kit.Records, test: kit.Records, out: Path) -> kit.Run:
+    by_diagnosis = kit.open_records(train.files, ham10000.table("dx"))
+    run = kit.cross_validate(BASE.replace(metric="accuracy"), by_diagnosis, test, out=out / "dx")
+    sample = pd.read_csv(ham10000.DATA / "sample_submission.csv")[["image_name"]].assign(dx="nv")
+    sample.to_csv(out / "sample.csv", index=False)
+    kit.write_submission(run.test, out / "sample.csv", out / "submission.csv")
+    return run
+
+
+def main() -> None:
+    kit.setup()
+    (train, test), out = ham10000.records(BASE.size), ham10000.empty_folder("ham10000_options")
+    base = kit.cross_validate(BASE, train, out=out / "base")
+    runs = {
+        name: kit.cross_validate(BASE.replace(**new), train, out=out / name) for name, new in CHANGES.items()
+    }
+    dx = seven_classes(train, test, out)
+
+    print(f"\nbase: AUC {base.score:.4f}")
+    for name, run in runs.items():
+        comparison = kit.compare(run, base)
+        print(
+            f"{name}: AUC {run.score:.4f}, {comparison.difference:+.4f} ({comparison.low:+.4f} to "
+            f"{comparison.high:+.4f})"
+        )
+    commonest = dx.oof["dx"].value_counts(normalize=True).max()
+    submitted = pd.read_csv(out / "submission.csv")["dx"].value_counts().to_dict()
+    print(f"7 classes: accuracy {dx.score:.4f} (the commonest class: {commonest:.4f}); submitted {submitted}")
+
+
+if __name__ == "__main__":
+    main()

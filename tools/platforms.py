@@ -1,0 +1,75 @@
+"""Builds Kaggle's and Colab's TPU package sets, and runs the demo and the core tests in each, on a CPU.
+
+python -m tools.platforms [kaggle] [colab]
+"""
+
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tools.environments import ROOT, Environment, require_submission
+
+_BOTH = "matplotlib scipy tqdm ipykernel nbclient nbformat pytest hypothesis psutil"
+# From Kaggle/docker-python and googlecolab/backend-info, as of August 2026.
+SETS = {
+    "kaggle": (
+        "3.12",
+        "tensorflow-cpu==2.20.0 jax==0.10.2 libtpu==0.0.17 keras==3.15.* numpy pandas scikit-learn pillow "
+        "h5py",
+    ),
+    "colab": (
+        "3.13",
+        "jax==0.7.2 libtpu==0.0.21.1 keras==3.13.2 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 "
+        "pillow==12.3.0 h5py==3.16.0 protobuf==7.35.1 kaggle==2.0.2",
+    ),
+}
+_EXECUTE = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4))"
+
+
+def check(name: str) -> None:
+    version, packages = SETS[name]
+    with tempfile.TemporaryDirectory(prefix=f"kitlib-{name}-") as folder:
+        environment = Environment(Path(folder), version)
+        environment.install(*packages.split(), *_BOTH.split())
+        before = environment.versions()
+        if name == "colab":
+            run_standalone_notebook(environment)
+            print(f"{name}: the stand-alone notebook ran with no kitlib installed", flush=True)
+        # With pip, as users would. From a copy, since pip builds inside the source folder.
+        source = shutil.copytree(ROOT / "kitlib", Path(folder, "source", "kitlib")).parent
+        for file in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / file, source)
+        environment.run("-m", "pip", "install", source)
+        check_undisturbed(before, environment.versions())
+        print(f"{name}: installing changed no version. Demo: {environment.demo()}", flush=True)
+        options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
+        print(f"{name}: {environment.run('-m', 'pytest', *options, cwd=ROOT).splitlines()[-1]}", flush=True)
+
+
+def run_standalone_notebook(environment: Environment) -> None:
+    folder = environment.folder / "standalone"
+    folder.mkdir()
+    environment.run(
+        "-c", _EXECUTE, shutil.copy(ROOT / "notebooks" / "kitlib_standalone.ipynb", folder), cwd=folder
+    )
+    require_submission(folder)
+    if "kitlib" in environment.versions():
+        raise SystemExit("The stand-alone notebook installed kitlib.")
+
+
+def check_undisturbed(before: dict[str, str], after: dict[str, str]) -> None:
+    if changed := {name: (old, after.get(name)) for name, old in before.items() if after.get(name) != old}:
+        raise SystemExit(f"Installing the kit changed versions: {changed}")
+    if (found := [name for name in after if name in ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")]) != [
+        "tensorflow-cpu"
+    ]:
+        raise SystemExit(f"There should be one TensorFlow, tensorflow-cpu, but there are: {found}")
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SETS):
+        raise SystemExit(f"There is no package set {sorted(unknown)}. Choose from: {', '.join(SETS)}.")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(check, sys.argv[1:] or SETS))
