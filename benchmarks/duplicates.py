@@ -8,6 +8,8 @@ and JPEG quality 75, half of them flipped. They lie in one file that is read as 
 """
 
 import io
+import math
+import multiprocessing
 import resource
 import sys
 import tempfile
@@ -29,40 +31,51 @@ from kitlib.data.reading import read_table
 from kitlib.data.records import Records
 
 SIZE = 128
-PLANE = np.add.outer(1j * np.linspace(-1, 1, 48), np.linspace(-1, 1, 48)).astype("complex64")
+X, Y = np.meshgrid(*[np.linspace(-1, 1, 48, dtype="float32")] * 2)
+ENLARGE = np.asarray(Image.fromarray(np.eye(12, dtype="float32")).resize((12, 48), Image.Resampling.BICUBIC))
+SKIN_TONE = [Image.new("L", (SIZE, SIZE), chroma) for chroma in (112, 150)]
 
 
-def lesion(seed: int) -> Image.Image:
+def lesion(seed: int) -> np.ndarray:
+    """Grey, and in float32 throughout: drawing must not take longer than the audit."""
     rng = np.random.default_rng(seed)
-    place = (PLANE - complex(*rng.normal(0, 0.07, 2))) * np.exp(1j * rng.uniform(0, np.pi))
-    coarse = Image.fromarray(rng.standard_normal((12, 12), dtype="float32"))
-    mottle = np.asarray(coarse.resize(PLANE.shape, Image.Resampling.BICUBIC))
-    distance = np.hypot(place.real, place.imag * rng.uniform(1, 1.4)) / rng.uniform(0.15, 0.6) + 0.1 * mottle
-    spot = 0.5 + 0.5 * np.tanh(5 * (1 - distance))
-    grey = rng.uniform(170, 220) - rng.uniform(40, 110) * spot + 2 * mottle + rng.normal(0, 2, PLANE.shape)
-    return Image.fromarray((grey[..., None] * (1, 0.8, 0.7)).clip(0, 255).astype("uint8"))
+    turn, stretch, radius, skin, depth = rng.random(5).tolist()
+    left, top = rng.normal(0, 0.07, 2).tolist()
+    x, y, cos, sin = X - left, Y - top, math.cos(math.pi * turn), math.sin(math.pi * turn)
+    mottle = ENLARGE @ rng.standard_normal((12, 12), "float32") @ ENLARGE.T
+    distance = np.sqrt((cos * x - sin * y) ** 2 + ((sin * x + cos * y) * (1 + 0.4 * stretch)) ** 2)
+    spot = 0.5 + 0.5 * np.tanh(5 * (1 - distance / (0.15 + 0.45 * radius) - 0.1 * mottle))
+    grey = 145 + 40 * skin - (35 + 60 * depth) * spot + 1.7 * mottle + 6 * rng.random(X.shape, "float32")
+    return grey.astype("uint8")
 
 
-def jpeg(picture: Image.Image, size: int = SIZE, quality: int = 94) -> bytes:
+def jpeg(picture: Image.Image | np.ndarray, size: int = SIZE, quality: int = 94) -> bytes:
+    if isinstance(picture, np.ndarray):
+        grey = Image.fromarray(picture).resize((SIZE, SIZE), Image.Resampling.BILINEAR)
+        picture = Image.merge("YCbCr", [grey, *SKIN_TONE])
     encoded = io.BytesIO()
     picture.resize((size, size), Image.Resampling.BILINEAR).save(encoded, "JPEG", quality=quality)
     return encoded.getvalue()
 
 
+def original(number: int) -> tuple[str, bytes]:
+    return f"{number}-0", jpeg(lesion(number))
+
+
 def pictures(count: int) -> Iterator[tuple[str, bytes]]:
     """Ids are "<family>-<number>", and only pictures of one family are copies of each other."""
     rng, crowd, copies = np.random.default_rng(0), count // 100, count // 200
-    for number in range(count - 3 * crowd - copies):
-        yield f"{number}-0", jpeg(lesion(number))
+    with multiprocessing.Pool() as pool:
+        yield from pool.imap(original, range(count - 3 * crowd - copies), 500)
     for number in range(copies):
         small = Image.open(io.BytesIO(jpeg(Image.open(io.BytesIO(jpeg(lesion(number)))), 96, 75)))
         yield f"{number}-1", jpeg(small.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if number % 2 else small)
-    same, placeholder = jpeg(lesion(count)), np.asarray(lesion(count + 1))
+    same, placeholder = jpeg(lesion(count)), lesion(count + 1)
     for number in range(crowd):
         noise = rng.integers(0, 3, placeholder.shape, "uint8")
         yield f"same-{number}", same
-        yield f"blank-{number}", jpeg(Image.fromarray(noise))
-        yield f"placeholder-{number}", jpeg(Image.fromarray(placeholder + noise))
+        yield f"blank-{number}", jpeg(noise)
+        yield f"placeholder-{number}", jpeg(placeholder + noise)
 
 
 def make_records(file: Path, count: int) -> Records:

@@ -49,7 +49,7 @@ class Audit(Report):
         sizes = ", ".join(f"{name} ({size:,} rows)" for name, size in self._sizes.items())
         sections: list[str | pd.DataFrame] = [f"Audit of {sizes}: {'ok' if self.ok else 'leaks found'}"]
         pairs = self.duplicates
-        drop = "Drop the training rows that are also in another set."
+        drop = "Where sets overlap, drop those rows from one that you train on."
         findings = [
             ("Leak: ids in more than one set", self.shared_ids, drop),
             (
@@ -60,7 +60,8 @@ class Audit(Report):
             (
                 "Leak: pairs of duplicates across folds or sets",
                 pairs[pairs["crosses"]],
-                f"make_folds(table, duplicates=report.duplicates, replace=True) keeps each in one fold. {drop}",
+                "make_folds(table, duplicates=report.duplicates, replace=True) keeps each in one fold. "
+                + drop,
             ),
             (
                 "Warning: pairs of duplicates whose labels conflict",
