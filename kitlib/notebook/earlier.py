@@ -1,0 +1,137 @@
+"""Finding the records, folds and runs that earlier notebooks left, here or in attached outputs.
+
+The work on one data set is a folder of folds.json, records/<size>/{train,test} and runs/<name>.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from kitlib._errors import KitError, warn
+from kitlib._files import read_json, write_json
+from kitlib.data.ids import bare_ids
+from kitlib.data.manifest import MANIFEST, UNFINISHED, Manifest, has_manifest
+from kitlib.data.records import open_records
+from kitlib.data.table import FOLD, Table, fold_numbers
+from kitlib.notebook.layouts import record_files
+from kitlib.notebook.places import subfolders
+from kitlib.training.run import Run
+from kitlib.training.runs import merge_runs
+from kitlib.training.store.folder import RunFolder
+
+FOLDS = "folds.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RecordPair:
+    """A training and a test set of one size, each as `open_records` takes it."""
+
+    folder: Path
+    size: int
+    train: Path | list[Path]
+    test: Path | list[Path]
+
+
+def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
+    """The kit's own and public records that hold images of `test`, in the order of `bases`."""
+    wanted, found = set(bare_ids(test.ids)), []
+    for base in bases:
+        for folder in (*_sized(base / "records"), *_sized(base), base):
+            try:
+                pair, ids = _peek(folder)
+            except KitError as error:
+                warn(f"The records in '{folder}' are not used. {error}")
+                continue
+            if pair and not wanted.isdisjoint(bare_ids(ids)):
+                found.append(pair)
+    return found
+
+
+def _sized(folder: Path) -> list[Path]:
+    return [one for one in subfolders(folder) if one.name.isdigit()]
+
+
+def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:
+    """The pair in this folder, if there is one, and some of its test ids."""
+    train, test = folder / "train", folder / "test"
+    if all(has_manifest(part) and not os.path.exists(part / UNFINISHED) for part in (train, test)):
+        manifest = Manifest.load(test / MANIFEST)
+        ids = [id for shard in manifest.shards for id in shard.ids]
+        return RecordPair(folder, manifest.preprocessing.size, train, test), ids
+    train_files, test_files = (record_files(folder, part) for part in ("train", "test"))
+    if train_files and test_files:
+        first = open_records(test_files[0])
+        return RecordPair(folder, first._preprocessing.size, train_files, test_files), list(first.ids)
+    return None, []
+
+
+def save_folds(table: Table, folder: Path) -> None:
+    folds = dict(zip(table.ids, fold_numbers(table).tolist(), strict=True))
+    write_json(folder / FOLDS, "folds", _VERSION, {"roles": _roles(table), "folds": folds})
+
+
+def with_saved_folds(table: Table, bases: Sequence[Path]) -> tuple[Table, Path] | None:
+    """The table with the first saved folds that cover it, and their file."""
+    found = []
+    for file in (base / FOLDS for base in bases):
+        if os.path.isfile(file) and (stored := read_json(file, "folds", _VERSION))["roles"] == _roles(table):
+            folds = pd.Series(table.ids).map(stored["folds"])
+            if folds.notna().all():
+                found.append((folds.astype("int64").to_numpy(), file))
+            elif folds.notna().any():
+                warn(
+                    f"The folds in '{file}' lack {folds.isna().sum():,} rows of the table, and are not used."
+                )
+    if not found:
+        return None
+    (folds, file), *others = found
+    for other, other_file in others:
+        if (other != folds).any():
+            warn(f"The folds in '{other_file}' differ from those in '{file}', and are not used.")
+    return replace(table, frame=table.frame.assign(**{FOLD: folds})), file
+
+
+def _roles(table: Table) -> list[object]:
+    return [table.id, list(table.target) if isinstance(table.target, tuple) else table.target, table.group]
+
+
+def run_folders(bases: Sequence[Path]) -> list[Path]:
+    """A run that was published by itself is an input of its own."""
+    places = (folder for base in bases for folder in (*subfolders(base / "runs"), base))
+    return [folder for folder in places if RunFolder(folder).exists]
+
+
+def complete_runs(folders: Sequence[Path], out: Path) -> list[Run]:
+    """Each run once, with its parts merged under `out`. Says why any other run is left out."""
+    copies: dict[tuple[str, str], list[Run]] = {}
+    for run in map(Run, folders):
+        copies.setdefault((run.name, run.config.to_json()), []).append(run)
+    runs = []
+    for (name, _), parts in copies.items():
+        run = next((part for part in parts if part.complete), parts[0])
+        if not run.complete and len(parts) > 1:
+            try:
+                run = merge_runs([part for part in parts if part.path != out / name], out / name)
+            except KitError as error:
+                warn(f"The parts of '{name}' could not be merged. {error}")
+        if not run.complete:
+            print(f"Left out: {run._what_is_left()}")
+        elif not run._has_folds:
+            print(f"Left out: '{name}' is a fit on all rows, with no out-of-fold predictions to blend.")
+        else:
+            runs.append(run)
+    return runs
+
+
+def predicts(predictions: pd.DataFrame, test: Table) -> bool:
+    return set(bare_ids(predictions.iloc[:, 0])) == set(bare_ids(test.ids))
+
+
+def forget_other_test(run: Run, test: Table) -> None:
+    """A code competition swaps the test set, and a stack must not line up the stub's rows with it."""
+    if (stored := run.test) is not None and not predicts(stored, test):
+        run._manifest = replace(run._manifest, test_id=None)

@@ -1,0 +1,76 @@
+"""Where inputs are attached and where work is kept, on Kaggle, on Colab and elsewhere.
+
+Kaggle's inputs are on a network disk and may hold a million files, so nothing here walks a tree.
+"""
+
+import os
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from kitlib._errors import KitError
+from kitlib._files import PathLike
+from kitlib._optional import require
+from kitlib.data.arguments import local_path
+from kitlib.runtime import machine
+from kitlib.runtime.embed import PACKAGE
+
+DRIVE = Path("/content/drive")
+_MOST_ENTRIES = 2000
+# Under these names, how many levels lie between /kaggle/input/<name> and an input.
+_SHELVES = {"competitions": 1, "datasets": 2, "notebooks": 2, "models": None}
+
+
+def kaggle_root() -> Path:
+    return Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"))
+
+
+def entries(folder: Path) -> list[Path]:
+    """The visible entries of one folder: only some if it is huge, and none if it cannot be listed."""
+    with suppress(OSError), os.scandir(folder) as scan:
+        return sorted(Path(entry) for entry in islice(scan, _MOST_ENTRIES) if not entry.name.startswith("."))
+    return []
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if entry.is_dir()]
+
+
+def attached_inputs() -> list[Path]:
+    """The folder of each attached competition, dataset and notebook output."""
+    found = []
+    for top in subfolders(kaggle_root() / "input"):
+        if (levels := _SHELVES.get(top.name, 0)) is not None:
+            found += _below(top, levels)
+    return found
+
+
+def _below(folder: Path, levels: int) -> list[Path]:
+    if levels == 0:
+        return [folder]
+    found = []
+    for child in subfolders(folder):
+        # An organisation's dataset is one level deeper than a person's.
+        found += _below(child, levels if child.name == "organizations" else levels - 1)
+    return found
+
+
+def default_work() -> Path:
+    if machine.platform() == "kaggle":
+        return kaggle_root() / "working"
+    checkout = PACKAGE.parent
+    if (checkout / "notebooks").is_dir() and Path.cwd().is_relative_to(checkout):
+        return checkout / "data"
+    return Path.cwd() / "kitlib-work"
+
+
+def work_folder(work: PathLike) -> Path:
+    if work == "auto":
+        return default_work()
+    if work != "drive":
+        return local_path("work", work).absolute()
+    if machine.platform() != "colab":
+        raise KitError('WORK = "drive" is for Colab. Here, use "auto" or the path of a folder.')
+    if not (DRIVE / "MyDrive").is_dir():
+        require("google.colab.drive", "Mounting Drive").mount(str(DRIVE))
+    return DRIVE / "MyDrive" / "kitlib"

@@ -1,0 +1,144 @@
+"""Plots of the data before any training: pictures, folds and duplicates."""
+
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib._errors import KitError, warn
+from kitlib.data.arguments import whole_number
+from kitlib.data.audit import Audit
+from kitlib.data.ids import bare_ids
+from kitlib.data.images import decode_image
+from kitlib.data.records import Records
+from kitlib.data.sources import Images, ImageSource, open_images
+from kitlib.data.table import Table, check_table, fold_numbers, group_keys, label_matrix, take
+from kitlib.plots._style import BLUE, GREEN, ORANGE, new_figure, picture_grid, plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CLASSES = 10
+_SYNTHETIC_ID = "SYNTH_"
+
+
+def samples(
+    table: Table | Records, images: Images | None = None, *, count: int = 12, seed: int = 0
+) -> "Figure":
+    """Pictures from Records, or from a table's `images`. The classes take turns, so that a rare one shows."""
+    records, table = (table, table.table) if isinstance(table, Records) else (None, check_table(table))
+    rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
+    title = f"{len(rows)} of {len(table):,} {pictures_of(table)}"
+    if records is not None and images is None:
+        pictures = [decode_image(data) for data in records._read(rows)]
+        title += f", stored at {records._preprocessing.size} px"
+    elif records is None and images is not None:
+        with open_images(images, take(table, rows)) as source:
+            pictures = [_thumbnail(source, id) for id in table.ids[rows]]
+    else:
+        raise KitError("Pass Records alone, or a Table from read_table(...) and the place of its images.")
+    labels = zip(table.ids[rows], _labels(table, rows), strict=True)
+    return picture_grid(pictures, [f"{id}\n{label}".strip() for id, label in labels], title)
+
+
+def folds(table: Table) -> "Figure":
+    """Each fold's rows, groups and positives. With several classes, each class's share of each fold."""
+    numbers = fold_numbers(check_table(table))
+    counts = {"Rows": pd.Series(numbers).groupby(numbers).size()}
+    if table.group is not None:
+        counts[f"Groups ({plain(table.group, 18)})"] = pd.Series(group_keys(table)).groupby(numbers).nunique()
+    by_class = pd.DataFrame(label_matrix(table) > 0.5).groupby(numbers).sum() if table.task else None
+    if by_class is not None and table.task == "binary":
+        counts["Positives"], by_class = by_class[0], None
+    panels, names = len(counts) + (by_class is not None), [str(fold) for fold in counts["Rows"].index]
+    figure, axes = new_figure(max(3.4 * panels, 5), 3, 1, panels)
+    for axis, colour, (title, values) in zip(axes, (BLUE, GREEN, ORANGE), counts.items(), strict=False):
+        bars = axis.bar(names, values, color=colour)
+        axis.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=2, rotation=0 if len(names) <= 6 else 90)
+        axis.set(title=title, xlabel="Fold", yticks=[], ylim=(0, 1.25 * max(values.max(), 1)))
+        axis.spines["left"].set_visible(False)
+    if by_class is not None:
+        rarest = by_class.sum().loc[lambda total: total > 0].nsmallest(_MOST_CLASSES).index
+        for column in rarest:
+            shares = 100 * by_class[column] / by_class[column].sum()
+            axes[-1].plot(names, shares, "o-", markersize=3, linewidth=1)
+        axes[-1].set(title=f"The {len(rarest)} rarest classes", xlabel="Fold", ylabel="% of the class")
+        axes[-1].set_ylim(0, 1.2 * axes[-1].get_ylim()[1])
+    return figure
+
+
+def duplicates(
+    report: Audit,
+    train: Records,
+    test: Records | None = None,
+    external: Sequence[Any] = (),
+    *,
+    count: int = 6,
+) -> "Figure":
+    """The audit's pairs of duplicates side by side, from the records that it was given.
+
+    Pairs that cross folds or sets come first, then those whose labels conflict, then the least alike.
+    """
+    if not isinstance(report, Audit):
+        raise KitError(f"duplicates plots what audit(...) returns, not a {type(report).__name__}.")
+    sets = {"train": train, "test": test}
+    sets |= {f"external {number}": getattr(one, "records", one) for number, one in enumerate(external)}
+    pairs = report.duplicates.sort_values(
+        ["crosses", "conflict", "similarity"], ascending=[False, False, True]
+    )
+    if pairs.empty:
+        figure, (axis,) = new_figure(5, 0.5)
+        axis.set_axis_off()
+        axis.text(0, 0.5, "The audit found no duplicate pictures to show.", va="center")
+        return figure
+    shown, pictures, captions = pairs.head(whole_number("count", count, 1)), [], []
+    for number, pair in enumerate(shown.itertuples(), 1):
+        notes = ["same bytes" if pair.exact else f"similarity {pair.similarity:.3f}"]
+        notes.append("labels conflict" if pair.conflict else "a leak" if pair.crosses else "")
+        for id, name, note in zip((pair.id_a, pair.id_b), (pair.set_a, pair.set_b), notes, strict=True):
+            pictures.append(_picture(sets.get(name), name, id))
+            captions.append(f"pair {number}: {name}\n{id}\n{note or ' '}")
+    return picture_grid(pictures, captions, f"{len(shown)} of {len(pairs):,} pairs of duplicates")
+
+
+def sample_rows(table: Table, count: int, seed: int) -> np.ndarray:
+    order = np.random.default_rng(seed).permutation(len(table))
+    if table.task is None:
+        return order[:count]
+    kinds = np.unique(label_matrix(table) > 0.5, axis=0, return_inverse=True)[1].ravel()
+    turns = chain(*zip_longest(*(order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1])))
+    rows = np.array(list(islice((row for row in turns if row is not None), count)))
+    return rows[np.argsort(-kinds[rows], kind="stable")]
+
+
+def pictures_of(table: Table) -> str:
+    """A picture gets copied out of its notebook, so it says by itself that the demo's are made up."""
+    return "synthetic pictures" if table.ids[0].startswith(_SYNTHETIC_ID) else "pictures"
+
+
+def _labels(table: Table, rows: np.ndarray) -> list[str]:
+    if table.task is None:
+        return [""] * len(rows)
+    labels = label_matrix(table)[rows] > 0.5
+    if table.task == "binary":
+        return [f"{table.target}: {table.classes[int(label[0])]}" for label in labels]
+    return [", ".join(np.array(table.classes)[label]) or "no label" for label in labels]
+
+
+def _picture(records: Records | None, name: str, id: str) -> Any:
+    rows = np.flatnonzero(bare_ids(records.ids) == bare_ids([id])[0]) if isinstance(records, Records) else []
+    if records is None or not len(rows):
+        raise KitError(f"{id} is not in the records given for '{name}'. Pass the same records as to audit.")
+    return decode_image(records._read(rows)[0])
+
+
+def _thumbnail(source: ImageSource, id: str) -> Any:
+    try:
+        picture = decode_image(source.read(id))
+    except KitError as error:  # One bad file is for write_records to report, together with all the others.
+        warn(f"{source.label(id)} in '{source.path}' cannot be shown: {error}.")
+        return np.full((8, 8, 3), 230, np.uint8)
+    picture.thumbnail((256, 256))
+    return picture

@@ -1,0 +1,1 @@
+"""Commands for working on kitlib, each run as `python -m tools.<name>`."""
