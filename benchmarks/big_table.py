@@ -46,14 +46,14 @@ def main() -> None:
         f"{plain:.1f} s"
     )
     for group in ("patient_id", None):
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         table = read_table(path, "isic_id", "target", group)
         read = time.perf_counter() - start
         table = make_folds(table)
         total = time.perf_counter() - start
         print(
             f"\ngroup={group}: read {read:.1f} s + folds {total - read:.1f} s = {total:.1f} s (target 10 s), "
-            f"{total / plain:.1f}x pandas.read_csv\n{table}"
+            f"{time.process_time() - cpu:.1f} s of CPU time, {total / plain:.1f}x pandas.read_csv\n{table}"
         )
 
 

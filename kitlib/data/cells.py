@@ -55,7 +55,8 @@ def as_values(column: pd.Series, where: str, comma_is_decimal: bool) -> pd.Serie
     codes, cells = pd.factorize(column)
     values = [np.nan if cell in MISSING else cell for cell in (cell_text(c).strip() for c in cells.tolist())]
     values = [unicodedata.normalize("NFC", value) if isinstance(value, str) else value for value in values]
-    column = pd.Series(np.array([*values, np.nan], dtype=object)[codes], index=column.index)
+    if values != cells.tolist():
+        column = pd.Series(np.array([*values, np.nan], dtype=object)[codes], index=column.index)
     sample = column.dropna().iloc[:_SAMPLE]
     if len(sample) and 2 * sum(map(_looks_numeric, sample)) <= len(sample):
         return column

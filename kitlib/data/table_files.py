@@ -47,7 +47,7 @@ def read_numbered(path: PathLike, *, text_columns: Sequence[str], expect: Sequen
     known = {column_key(name) for name in (*text_columns, *expect)}
     texts = sheets_as_csv(data, path) if data.startswith(b"PK\x03\x04") else [decode_text(data, path)]
     del data
-    sheets = [io.StringIO(text, newline=None).readlines() for text in texts]
+    sheets = [_lines(text) for text in texts]
     del texts
     headers = [(header, lines) for lines in sheets if (header := _find_header(lines, known))]
     if not headers:
@@ -79,6 +79,11 @@ def tidy_frame(frame: pd.DataFrame, text_columns: Sequence[str], expect: Sequenc
         if name in frame:
             frame[name] = as_text(frame[name])
     return frame
+
+
+def _lines(text: str) -> list[str]:
+    """Not `splitlines`, which also splits at characters that a cell may hold."""
+    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
 
 
 def _find_header(lines: list[str], known: set[str]) -> tuple[int, str, list[str], int] | None:
@@ -129,20 +134,30 @@ def _named(frame: pd.DataFrame, names: list[str], where: str) -> pd.DataFrame:
     return pd.DataFrame(kept, index=frame.index, copy=False)
 
 
+def _count_cells(line: str, delimiter: str) -> int | None:
+    """Much quicker than a CSV parser. None unless every quote that opens also starts a cell and is closed."""
+    if '"' in line:
+        parts = line.split('"')
+        line = '"'.join(parts[::2])
+        if len(parts) != 2 * (line.count(delimiter + '"') + line.startswith('"')) + 1:
+            return None
+    return line.count(delimiter) + 1
+
+
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Iterator[tuple[int, str]]:
     """The number and the text of each row that is not blank. pandas would pad a short row in silence."""
     number, blank = start, delimiter + ' \t\n\xa0"\x1a'
     while number < len(lines):
         row, used = lines[number], 1
-        if '"' in row or row.count(delimiter) != width - 1:
-            rest = (lines[index] for index in range(number, len(lines)))
+        if _count_cells(row, delimiter) != width:
+            rest = (lines[index] + "\n" for index in range(number, len(lines)))
             reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
             try:
                 fields = next(reader)
             except csv.Error as error:
                 raise KitError(f"'{path}', row {number + 1}: {error}. Look for an unclosed quote.") from error
             used = reader.line_num
-            row = "".join(lines[number : number + used])
+            row = "\n".join(lines[number : number + used])
             ragged = len(fields) < width or (len(fields) > width and _filled(fields[width:]))
             if ragged and row.strip(blank):
                 raise KitError(
@@ -174,9 +189,12 @@ def _parse(
         raise KitError(f"'{path}', row {repeated[0]} repeats the header. Remove that row.")
     columns = range(len(names))
     text = [position for position in columns if names[position] in text_columns]
+    body = io.BytesIO()
+    body.writelines(f"{row}\n".encode() for row in rows.values())
+    body.seek(0)
     try:
         frame = pd.read_csv(
-            io.BytesIO(b"".join(row.encode() for row in rows.values())),
+            body,
             sep=delimiter,
             names=columns,
             usecols=columns,

@@ -145,6 +145,15 @@ def test_xlsx_ids_keep_the_zeros_that_the_sheet_shows(tmp_path):
     assert read_table(tmp_path / "ids.xlsx", "id").ids.tolist() == ["00123", "4"]
 
 
+def test_quotes_and_line_breaks_within_cells(saved):
+    frame = read_frame(saved('id,a,b\n"p","two,\n\nlines",x\nq,5" wide,3" long\nr,"",",""x"","\n'))
+    assert frame.fillna("").to_numpy().tolist() == [
+        ["p", "two,\n\nlines", "x"],
+        ["q", '5" wide', '3" long'],
+        ["r", "", ',"x",'],
+    ]
+
+
 def test_floats_are_read_exactly_and_quietly(saved):
     values = np.random.default_rng(0).random(500) ** 8
     file = saved(pd.DataFrame({"id": range(500), "pred": values}).to_csv(index=False))
@@ -176,6 +185,7 @@ def test_a_word_among_numbers_is_named(saved):
         ("id,y,y\na,1,0\n", "Two columns .* named 'y'"),
         ("id,age,y\na,40,1\nb,0\n", "row 3 has 2 cells where the header has 3"),
         ("id,site,y\na,back,0\nb,palms, soles,1\n", "row 3 has 4 cells where the header has 3"),
+        ('id,size,y\na,2,0\nb,5" by,3",1\n', "row 3 has 4 cells where the header has 3"),
         ('id,y\na,1\nb,"0\nc,1\n', "unclosed quote"),
         ("id,y\na,1\nid,y\nb,0\n", "row 3 repeats the header"),
         ("Title\n\nid,y\na,1\n\nb,\n", "label is missing in row 6"),
