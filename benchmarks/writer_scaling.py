@@ -31,8 +31,8 @@ def make_images(count: int) -> None:
             os.link(file.with_stem(str(number % PICTURES)), file)
 
 
-def measure(count: int) -> tuple[float, float, float]:
-    """Seconds, and the megabytes written and held in memory at the peak."""
+def measure(count: int) -> tuple[float, float, float, float]:
+    """Seconds on the clock and of CPU time, and the megabytes written and held in memory at the peak."""
     frame = pd.DataFrame({"id": np.arange(count), "target": np.arange(count) % 2})
     table, process, finished = read_table(frame, "id", "target"), psutil.Process(), threading.Event()
     memory = [process.memory_info().rss]
@@ -42,13 +42,13 @@ def measure(count: int) -> tuple[float, float, float]:
             memory.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     records = write_records(table, OUT / "images", OUT / "records", SIZE)
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     finished.set()
     written = sum(Path(file).stat().st_size for file in records.files)
     shutil.rmtree(OUT / "records")
-    return seconds, written / 1e6, max(memory) / 1e6
+    return seconds, cpu, written / 1e6, max(memory) / 1e6
 
 
 def main() -> None:
@@ -56,10 +56,10 @@ def main() -> None:
     make_images(10 * FEW)
     measure(PICTURES)  # Imports TensorFlow.
     few, many = measure(FEW), measure(10 * FEW)
-    for count, (seconds, written, memory) in ((FEW, few), (10 * FEW, many)):
+    for count, (seconds, _, written, memory) in ((FEW, few), (10 * FEW, many)):
         print(f"{count:6,} images: {seconds:5.1f} s, {written:4.0f} MB written, peak memory {memory:.0f} MB")
-    print(f"time: {many[0] / few[0]:.1f}x (target at most 12x)")
-    print(f"memory: {many[2] - few[2]:+.0f} MB for {many[1] - few[1]:.0f} MB more of images")
+    print(f"time: {many[0] / few[0]:.1f}x (target at most 12x); CPU time: {many[1] / few[1]:.1f}x")
+    print(f"memory: {many[3] - few[3]:+.0f} MB for {many[2] - few[2]:.0f} MB more of images")
     shutil.rmtree(OUT)
 
 
