@@ -5,6 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
+from keras.src.backend.common import global_state
 
 from kitlib.training.backbones.build import build_backbone
 from kitlib.training.backbones.pretrained import _scaling
@@ -24,6 +25,8 @@ KERAS_NAMES = {
 def shapes_only():
     with keras.StatelessScope(initialize_variables=False):
         yield
+    # Keras would give them their values, gigabytes in all, when a later test leaves such a scope.
+    global_state.set_global_attribute("uninitialized_variables", [])
 
 
 def outline(model):

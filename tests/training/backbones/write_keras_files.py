@@ -69,7 +69,7 @@ def write_keras_efficientnet(folder):
 
     model = keras.applications.EfficientNetB0(weights=None, **OPTIONS)
     normalization = model.layers[2]
-    normalization.set_weights([np.array([0.6, 0.5, 0.3]), np.array([0.09, 0.06, 0.16]), np.array(0)])
+    normalization.set_weights([np.array([0.5, 0.44, 0.42]), np.array([0.04, 0.05, 0.045]), np.array(0)])
     normalization.finalize_state()
     np.save(folder / "adapted.npy", randomize(model)(sample_images()))
     model.save(folder / "adapted.keras")
