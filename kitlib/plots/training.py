@@ -90,10 +90,8 @@ def schedule(config: Config, train: Records, *, replicas: int | None = None) -> 
     epochs = axis.secondary_xaxis("top", functions=(lambda step: step / steps, lambda epoch: epoch * steps))
     epochs.set_xlabel("Epoch")
     epochs.xaxis.get_major_locator().set_params(integer=True)
-    figure.suptitle(
-        f"{fold_name(batches.fold).capitalize()}: {batches.epoch_size:,} // ({config.batch_size} × {replicas}) "
-        f"= {steps:,} steps an epoch, peak rate {rates.max():.3g}"
-    )
+    division = f"{batches.epoch_size:,} // ({config.batch_size} × {replicas}) = {steps:,} steps an epoch"
+    figure.suptitle(f"{fold_name(batches.fold).capitalize()}: {division}, peak rate {rates.max():.3g}")
     return figure
 
 
