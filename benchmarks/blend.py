@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks import REAL_DATA
+from benchmarks.timing import timed
 from kitlib.data.reading import read_table
 from kitlib.scoring.blend import blend
 from kitlib.scoring.metrics import score
@@ -27,15 +28,9 @@ def main() -> None:
     train = read_table(FOLDER / "train.csv", id="image_name", target="target", group="patient_id")
     test = read_table(FOLDER / "test.csv", id="image_name")
 
-    start = time.perf_counter()
-    blended = blend(members, train)
-    print(
-        f"{blended}\n\nblend, with reading the files and the intervals: {time.perf_counter() - start:.1f} s\n"
-    )
-
-    start = time.perf_counter()
-    stacked = stack(members, train, test=test)
-    print(f"{stacked}\n\nstack: {time.perf_counter() - start:.1f} s\n")
+    blended = timed("blend, with reading the files and the intervals", blend)(members, train)
+    print(f"{blended}\n")
+    print(f"{timed('stack', stack)(members, train, test=test)}\n")
 
     y, pred = blended.oof["target"].to_numpy(), blended.oof["pred"].to_numpy()
     seconds = []

@@ -13,16 +13,15 @@ import multiprocessing
 import resource
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
 from benchmarks import WORK
+from benchmarks.timing import timed
 from kitlib.data import duplicates
 from kitlib.data.audit import audit
 from kitlib.data.folds import make_folds
@@ -90,18 +89,6 @@ def make_records(file: Path, count: int) -> Records:
     frame = pd.DataFrame({**columns, **{f"x{n}": rng.normal(size=count) for n in range(10)}})
     table = read_table(frame.sample(frac=1, random_state=0), id="id", target="target", group="patient")
     return Records(make_folds(table), {file: Shard(file.name, file.stat().st_size, ids, np.array(places))})
-
-
-def timed(title: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        wall, cpu = time.perf_counter(), time.process_time()
-        result = function(*args)
-        print(
-            f"{title}: {time.perf_counter() - wall:.1f} s, {time.process_time() - cpu:.1f} CPU s", flush=True
-        )
-        return result
-
-    return run
 
 
 def main(count: int) -> None:

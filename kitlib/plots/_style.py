@@ -55,7 +55,7 @@ def picture_grid(
     for axis, picture, caption in zip(axes[: len(pictures)], pictures, captions, strict=True):
         axis.imshow(picture)
         axis.set_title("\n".join(plain(line, 22) for line in caption.splitlines()), fontsize=8)
-    figure.suptitle(plain(title, int(9 * width)))
+    figure.suptitle(plain(title, int(9 * width)), wrap=True)
     return figure
 
 

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kitlib._errors import KitError
+from kitlib.data.arguments import whole_number
 from kitlib.data.ids import bare_ids
-from kitlib.data.table import Table
+from kitlib.data.images import decode_image
+from kitlib.data.records import Records, check_records
+from kitlib.data.table import FOLD, Table
 from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
 from kitlib.scoring import report
 from kitlib.scoring.blend import Blend
@@ -17,8 +20,6 @@ from kitlib.scoring.pool import Pool, line_up
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from kitlib.data.records import Records
 
 _MOST_NAMED = 12
 
@@ -60,6 +61,10 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
 def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str | None = None) -> "Figure":
     """The score of each fold and of all rows together, with 95% intervals."""
     pool = line_up([member], table, metric)
+    if FOLD not in pool.table.frame:
+        raise KitError(
+            f"'{pool.members[0].name}' has no 'fold' column. Add one, or pass a table that has it."
+        )
     oof = pool.members[0].pred.reset_index(drop=True).assign(**{pool.table.id: pool.table.ids})
     scores = report.fold_scores(pool.table, oof, pool.metric)
     figure, (axis,) = new_figure(8, 1.3 + 0.36 * len(scores))
@@ -123,19 +128,13 @@ def weights(blend: Blend) -> "Figure":
 
 
 def mistakes(
-    member: MemberLike, records: "Records", table: Table | None = None, *, count: int = 12
+    member: MemberLike, records: Records, table: Table | None = None, *, count: int = 12
 ) -> "Figure":
     """The pictures that the member gets most wrong out of fold, read from the training `records`.
 
     For a binary target, half are the lowest-scored positives and half the highest-scored negatives.
     """
-    from kitlib.data.images import decode_image
-    from kitlib.data.records import Records
-
-    if not isinstance(records, Records):
-        raise KitError(f"records must be Records, not a {type(records).__name__}. Use open_records.")
-    if not isinstance(count, int | np.integer) or count < 1:
-        raise KitError(f"count={count!r} is not valid. Pass a whole number, 1 or more.")
+    records, count = check_records(records), whole_number("count", count, 1)
     pool = line_up([member], table)
     place_of = {name: place for place, name in enumerate(bare_ids(records.ids))}
     places = np.array([place_of.get(name, -1) for name in bare_ids(pool.table.ids)])
@@ -163,8 +162,8 @@ def _worst(pool: Pool, candidates: np.ndarray, count: int) -> np.ndarray:
 def _caption(pool: Pool, row: int) -> str:
     y, pred, classes = pool.y[row], pool.predictions[0][row], pool.table.classes
     if pool.table.task == "binary":
-        return f"is {classes[int(y[0])]}\npred {pred[0]:.3f}"
+        return f"label {classes[int(y[0])]}\npred {pred[0]:.3f}"
     if pool.table.task == "multiclass":
-        return f"is {classes[y.argmax()]}\npred {classes[pred.argmax()]} {pred.max():.2f}"
+        return f"label {classes[y.argmax()]}\npred {classes[pred.argmax()]} {pred.max():.2f}"
     worst = np.abs(y - pred).argmax()
-    return f"{classes[worst]}\nis {y[worst]:.0f}, pred {pred[worst]:.3f}"
+    return f"{classes[worst]}\nlabel {y[worst]:.0f}, pred {pred[worst]:.3f}"

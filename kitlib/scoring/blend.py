@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
+from kitlib.data.arguments import whole_number
 from kitlib.data.table import Table, fold_numbers
 from kitlib.scoring.combined import Combined, choose_method, scale_caveats, transformed
 from kitlib.scoring.compare import paired, score_table
 from kitlib.scoring.ensemble import combine, restore, sums_to_one
 from kitlib.scoring.members import Members
-from kitlib.scoring.metrics import score_matrix
+from kitlib.scoring.metrics import score_each
 from kitlib.scoring.pool import Pool, line_up, line_up_tests, with_one_split
 
 _SCALES = {"rank": "ranks within each fold", "mean": "probabilities", "logit": "logits"}
@@ -85,8 +86,7 @@ def blend(
     >>> result.score, result.weights.idxmax()
     (1.0, 'right')
     """
-    if not isinstance(rounds, int | np.integer) or rounds < 1:
-        raise KitError(f"rounds={rounds!r} is not valid. Pass a whole number, 1 or more.")
+    rounds = whole_number("rounds", rounds, 1)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
     pool = with_one_split(pool, allow_other_folds=allow_other_folds)
     method, tests = choose_method(pool, method), line_up_tests(pool)
@@ -154,12 +154,11 @@ class _Search:
 
     def greedy(self, rows: np.ndarray, rounds: int) -> np.ndarray:
         """Forward selection with replacement (Caruana et al., 2004), keeping the best round's weights."""
-        values, y, pool = self.values[:, rows], self.pool.y[rows], self.pool
+        values, y, pool = self.values.compress(rows, axis=1), self.pool.y[rows], self.pool
         shares, total = np.zeros(len(values)), np.zeros(y.shape)
         best, weights = -np.inf, shares
         for size in range(1, rounds + 1):
-            trials = (self._restored((total + one) / size) for one in values)
-            scores = np.array([score_matrix(y, trial, pool.metric, pool.table.task) for trial in trials])
+            scores = score_each(y, self._restored((total + values) / size), pool.metric, pool.table.task)
             # Where the metric cannot tell, lean to the plain mean: the least used member, the later round.
             choice = np.lexsort((shares, -scores))[0]
             shares[choice] += 1

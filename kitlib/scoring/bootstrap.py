@@ -1,5 +1,7 @@
 """Intervals from resampling whole groups, since one patient's images succeed and fail together."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -11,30 +13,33 @@ _COUNTS_AT_ONCE = 2_000_000
 
 
 def resampled_scores(
-    y: np.ndarray, pred: np.ndarray, groups: np.ndarray, metric: str, task: Task | None
+    y: np.ndarray, preds: Sequence[np.ndarray], groups: np.ndarray, metric: str, task: Task | None
 ) -> np.ndarray:
-    """The score on each resample of the groups, or NaN where it drew a single class.
+    """[prediction, resample]: the scores on the same resamples of the groups, or NaN for a single class.
 
-    The draws depend on the set of groups alone. So the order of the rows does not matter,
-    and two calls on the same rows are paired.
+    The draws depend on the set of groups alone, so the order of the rows does not matter.
     """
     from scipy import sparse
 
     group, names = pd.factorize(groups, sort=True)
     n = len(names)
     tallies = [
-        sparse.csr_array((np.ones(len(cell)), (cell, group)), shape=(size, n))
-        for cell, size in cells(y > 0.5, pred, metric, task)
+        [
+            sparse.csr_array((np.ones(len(cell)), (cell, group)), shape=(size, n))
+            for cell, size in cells(y > 0.5, pred, metric, task)
+        ]
+        for pred in preds
     ]
     random = np.random.default_rng(0)
-    scores = np.full(RESAMPLES, np.nan)
+    scores = np.full((len(preds), RESAMPLES), np.nan)
     chunk = max(1, _COUNTS_AT_ONCE // len(y))
-    for start in range(0, RESAMPLES if tallies else 0, chunk):
+    for start in range(0, RESAMPLES if all(tallies) else 0, chunk):
         draws = random.integers(n, size=(min(chunk, RESAMPLES - start), n))
-        copies = np.column_stack([np.bincount(draw, minlength=n) for draw in draws]).astype("float64")
-        terms = np.array([from_counts((tally @ copies).T, metric) for tally in tallies])
-        with np.errstate(invalid="ignore"):
-            scores[start : start + chunk] = np.nansum(terms, axis=0) / np.isfinite(terms).sum(axis=0)
+        copies = np.array([np.bincount(draw, minlength=n) for draw in draws]).T.astype("float64", order="C")
+        for row, own in zip(scores, tallies, strict=True):
+            terms = np.array([from_counts((tally @ copies).T, metric) for tally in own])
+            with np.errstate(invalid="ignore"):
+                row[start : start + chunk] = np.nansum(terms, axis=0) / np.isfinite(terms).sum(axis=0)
     return scores
 
 

@@ -1,6 +1,6 @@
 """What a blend and a stack share: they score, predict, save and serve as members, as a run does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,9 +10,10 @@ import pandas as pd
 from kitlib._display import Report
 from kitlib._errors import KitError, check_choice, some, warn
 from kitlib._files import PathLike
-from kitlib.data.table import FOLD, Table, check_table, fold_numbers, prediction_columns, take, target_columns
+from kitlib.data.records import Records
+from kitlib.data.table import FOLD, Table, check_table, fold_numbers, prediction_columns, target_columns
 from kitlib.scoring.ensemble import ENSEMBLES, transform
-from kitlib.scoring.matching import finite_values, id_index
+from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.scoring.members import Model, digest
 from kitlib.scoring.metrics import MIN_TPR, TITLES
 from kitlib.scoring.pool import Pool
@@ -48,17 +49,23 @@ class Combined(Report):
         pred = pd.DataFrame(self._held_out, columns=prediction_columns(self.table))
         return pd.concat([labels, pred, self.table.frame[FOLD]], axis=1)
 
-    def predict(self, table: Table, images: Any, **options: Any) -> pd.DataFrame:
-        """Predict new images, in the table's order. `options` (folds, tta, on_bad) go to each run.
+    def predict(self, table: Table | Records, images: Any = None, **options: Any) -> pd.DataFrame:
+        """Predict Records, or a table's `images`, in the table's order. `options` go to each run's `predict`.
 
         Pass the whole test set in one call: ranks and patient features are worked out among its rows.
+        With on_bad="fill", the result's `.attrs["filled"]` lists the images that a run could not read.
         """
-        runs = self._runs(table)
-        return self._predict(table, {key: run.predict(table, images, **options) for key, run in runs.items()})
+        rows = _table_of(table)
+        by_run = {key: run.predict(table, images, **options) for key, run in self._runs(rows).items()}
+        frame = self._predict(rows, by_run)
+        filled = {id for one in by_run.values() for id in one.attrs.get("filled", ())}
+        frame.attrs["filled"] = [id for id in rows.ids if id in filled]
+        return frame
 
-    def estimate_hours(self, table: Table, images: Any, rows: int, **options: Any) -> float:
+    def estimate_hours(self, table: Table | Records, images: Any, rows: int, **options: Any) -> float:
         """How long `predict` would take for `rows` images like these, summed over the runs that it uses."""
-        return sum(run.estimate_hours(table, images, rows, **options) for run in self._runs(table).values())
+        runs = self._runs(_table_of(table)).values()
+        return sum(run.estimate_hours(table, images, rows, **options) for run in runs)
 
     def save(self, folder: PathLike) -> Path:
         """Store this for `load_blend`. The runs are referred to, and not copied."""
@@ -88,16 +95,14 @@ class Combined(Report):
             assert model is not None
             frame = model._predict(table, by_run) if isinstance(model, Combined) else by_run[digest(model)]
             ids = id_index(frame.iloc[:, 0], f"the predictions of '{name}'")
-            found.append(pd.DataFrame(finite_values(frame, columns, ids, f"'{name}'"), ids))
-        # on_bad="skip" leaves rows out.
-        kept = np.logical_and.reduce([wanted.isin(frame.index) for frame in found])
-        if self.method == "rank" and kept.sum() < _FEW_ROWS:
+            rows = positions(wanted, ids, f"the predictions of '{name}'", "Predict every row of the table.")
+            found.append(finite_values(frame, columns, ids, f"'{name}'")[rows])
+        if self.method == "rank" and len(table) < _FEW_ROWS:
             warn(
-                f"This {self.name} ranks the {kept.sum()} rows against each other, so its values are coarse. "
+                f"This {self.name} ranks the {len(table)} rows against each other, so its values are coarse. "
                 "That suits a stub of a hidden test set; do not predict a larger set in pieces."
             )
-        table = take(table, kept)
-        return self._apply(table, [frame.loc[wanted[kept]].to_numpy() for frame in found])
+        return self._apply(replace(table, frame=table.frame.reset_index(drop=True)), found)
 
     def _apply(self, table: Table, predictions: list[np.ndarray]) -> pd.DataFrame:
         pred = pd.DataFrame(self._combine(table, predictions), columns=prediction_columns(self.table))
@@ -121,6 +126,10 @@ class Combined(Report):
             interval_note(self.table),
             *self.caveats,
         ]
+
+
+def _table_of(source: Table | Records) -> Table:
+    return source.table if isinstance(source, Records) else source
 
 
 def choose_method(pool: Pool, method: str | None) -> str:

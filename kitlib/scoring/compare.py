@@ -81,10 +81,10 @@ def compare(
 
 def score_table(
     pool: Pool, names: list[str], predictions: list[np.ndarray]
-) -> tuple[pd.DataFrame, list[np.ndarray]]:
+) -> tuple[pd.DataFrame, np.ndarray]:
     """`model, score, low, high` for each of the predictions, and the resampled scores behind them."""
     scores = [pool.score(pred) for pred in predictions]
-    samples = [pool.resampled(pred) for pred in predictions]
+    samples = pool.resampled(predictions)
     low, high = zip(*map(interval, samples), strict=True)
     return pd.DataFrame({"model": names, "score": scores, "low": low, "high": high}), samples
 
@@ -92,7 +92,7 @@ def score_table(
 def paired(
     metric: str,
     scores: pd.DataFrame,
-    samples: list[np.ndarray],
+    samples: np.ndarray,
     rows: tuple[int, int],
     caveats: tuple[str, ...] = (),
 ) -> Comparison:

@@ -52,7 +52,7 @@ def restore(average: np.ndarray, method: str, *, one_class: bool) -> np.ndarray:
     if method != "logit":
         return average
     pred = 1 / (1 + np.exp(-average))
-    return pred / pred.sum(axis=1, keepdims=True) if one_class else pred
+    return pred / pred.sum(axis=-1, keepdims=True) if one_class else pred
 
 
 def ranks(pred: np.ndarray, folds: np.ndarray | None = None) -> np.ndarray:

@@ -38,13 +38,21 @@ def finite_values(frame: pd.DataFrame, columns: list[str], ids: pd.Index, name: 
     """These columns as a float64 matrix. Text, NaN and infinity are refused."""
     if absent := [column for column in columns if column not in frame]:
         raise KitError(f"There is no column {some(absent)} in {name}, only {some(frame.columns, 12)}.")
-    values = frame[columns].apply(pd.to_numeric, errors="coerce").to_numpy("float64", na_value=np.nan)
+    if repeated := [column for column in columns if list(frame.columns).count(column) > 1]:
+        raise KitError(f"Several columns of {name} are named {some(repeated)}. Keep one of each.")
+    values = np.column_stack([_numbers(frame[column]) for column in columns])
     if len(bad := ids[~np.isfinite(values).all(axis=1)]):
         raise KitError(
             f"{len(bad):,} rows of {name} hold NaN, infinity or text in {some(columns)}: {some(bad)}. "
             "Every row needs a finite number."
         )
     return values
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    if column.dtype.kind not in "biuf":
+        column = pd.to_numeric(column, errors="coerce")
+    return column.to_numpy("float64", na_value=np.nan)
 
 
 def pred_columns_in(frame: pd.DataFrame) -> list[str]:

@@ -54,19 +54,32 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str = "auc") -> float:
 
 def score_matrix(y: np.ndarray, pred: np.ndarray, metric: str, task: Task | None) -> float:
     """`score` for [n, k] matrices. Areas leave out the columns with one class, as a fold may lack a class."""
-    y, pred = np.reshape(y, (len(y), -1)) > 0.5, np.reshape(pred, (len(pred), -1))
-    if not np.isfinite(pred).all():
+    return float(score_each(y, np.reshape(pred, (1, len(pred), -1)), metric, task)[0])
+
+
+def score_each(y: np.ndarray, preds: np.ndarray, metric: str, task: Task | None) -> np.ndarray:
+    """`score_matrix` of each of the [m, n, k] predictions."""
+    y = np.reshape(y, (len(y), -1)) > 0.5
+    if not np.isfinite(preds).all():
         raise KitError("The predictions hold NaN or infinity, so they cannot be scored.")
     if metric not in MIN_TPR:
-        counts = [np.bincount(cell, minlength=size) for cell, size in cells(y, pred, metric, task)]
-        return float(np.nanmean(from_counts(np.array(counts), metric)))
-    areas = [_area(y[:, j], pred[:, j], metric) for j in has_both_classes(y).nonzero()[0]]
+        counts = [
+            [np.bincount(cell, minlength=size) for cell, size in cells(y, pred, metric, task)]
+            for pred in preds
+        ]
+        return np.nanmean(from_counts(np.array(counts), metric), axis=1)
+    areas = []
+    for j in np.flatnonzero(has_both_classes(y)):
+        sides = (np.sort(-preds[..., j].compress(side, axis=1)) for side in (y[:, j], ~y[:, j]))
+        areas.append(
+            [_area(positives, negatives, metric) for positives, negatives in zip(*sides, strict=True)]
+        )
     if not areas:
         raise KitError(
             f"{TITLES[metric]} needs positives and negatives, but these {len(y):,} labels hold a single "
             "class. Score rows of both classes: use more rows, or fewer folds."
         )
-    return sum(areas) / len(areas)
+    return np.mean(areas, axis=0)
 
 
 def has_both_classes(y: np.ndarray) -> np.ndarray:
@@ -115,9 +128,8 @@ def _roc_cells(y: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, int]:
     return 2 * level + y, 4 * len(steps) + 2
 
 
-def _area(y: np.ndarray, pred: np.ndarray, metric: str) -> float:
-    """A blend's search calls this thousands of times, and a plain sort is far quicker than `_roc_cells`."""
-    positives, negatives = np.sort(-pred[y]), np.sort(-pred[~y])
+def _area(positives: np.ndarray, negatives: np.ndarray, metric: str) -> float:
+    """From each class's negated, sorted predictions. In a blend's search it is far quicker than cells."""
     if metric == "auc":
         lost = negatives.searchsorted(positives).sum() + negatives.searchsorted(positives, "right").sum()
         return float(1 - lost / (2 * len(positives) * len(negatives)))

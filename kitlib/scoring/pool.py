@@ -41,8 +41,8 @@ class Pool:
     def score(self, pred: np.ndarray) -> float:
         return score_matrix(self.y, pred, self.metric, self.table.task)
 
-    def resampled(self, pred: np.ndarray) -> np.ndarray:
-        return resampled_scores(self.y, pred, self.groups, self.metric, self.table.task)
+    def resampled(self, preds: list[np.ndarray]) -> np.ndarray:
+        return resampled_scores(self.y, preds, self.groups, self.metric, self.table.task)
 
 
 def line_up(

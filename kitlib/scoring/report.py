@@ -33,7 +33,7 @@ def fold_scores(table: Table, oof: pd.DataFrame, metric: str) -> pd.DataFrame:
         if title != POOLED and metric in MIN_TPR and not has_both_classes(y[keep]).any():
             return title, int(keep.sum()), np.nan, np.nan, np.nan
         value = score_matrix(y[keep], values[keep], metric, table.task)
-        samples = resampled_scores(y[keep], values[keep], groups[keep], metric, table.task)
+        (samples,) = resampled_scores(y[keep], [values[keep]], groups[keep], metric, table.task)
         return title, int(keep.sum()), value, *interval(samples)
 
     everything = np.ones(len(y), bool)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,24 @@ _TREES = {
     "max_features": 0.5,
     "early_stopping": False,
 }
+_ROWS_FOR_THREADS = 100_000
 _LEAK = (
     "A stack's score can be a little too high: the trees that predict a fold learnt from the other folds' "
     "scores, and those came from models that had trained on this fold. Trying many stacks adds to that."
 )
+
+
+def _threads_for(rows: int) -> Any:
+    """On small tables the trees' threads mostly wait for each other, and on busy cores for minutes."""
+    return _thread_pools().limit(limits=1 if rows < _ROWS_FOR_THREADS else None, user_api="openmp")
+
+
+@cache
+def _thread_pools() -> Any:
+    import sklearn.ensemble  # noqa: F401 - Only a library that is loaded can be limited.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +65,11 @@ class _Trees:
     def models(self) -> dict[int, list[Any]]:
         x, y, folds = self.training.to_numpy(), label_matrix(self.table), fold_numbers(self.table)
         labels = y.argmax(axis=1)[:, None] if self.table.task == "multiclass" else y.astype(int)
-        return {
-            fold: [self._fit(x[folds != fold], column) for column in labels[folds != fold].T]
-            for fold in np.unique(folds)
-        }
+        with _threads_for(len(x)):
+            return {
+                fold: [self._fit(x[folds != fold], column) for column in labels[folds != fold].T]
+                for fold in np.unique(folds)
+            }
 
     @cached_property
     def held_out(self) -> np.ndarray:
@@ -70,7 +85,8 @@ class _Trees:
         for model in self.models[fold]:
             # A class that these folds never saw keeps probability 0.
             pred = np.zeros((len(x), len(self.table.classes) if multiclass else 2))
-            pred[:, model.classes_] = model.predict_proba(x)
+            with _threads_for(len(x)):
+                pred[:, model.classes_] = model.predict_proba(x)
             columns.append(pred if multiclass else pred[:, 1:])
         return np.hstack(columns)
 

@@ -58,7 +58,8 @@ class FakeRun:
     def predict(self, table, images, **options):
         self.calls.append(options)
         pred = self._predict(table, images)
-        return pred.iloc[1:] if options.get("on_bad") == "skip" else pred
+        pred.attrs["filled"] = table.ids[:1].tolist() if options.get("on_bad") == "fill" else []
+        return pred.iloc[::-1]
 
     def estimate_hours(self, table, images, rows, tta=1):
         return rows * tta / 1000

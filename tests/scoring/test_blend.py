@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kitlib import KitError, KitWarning
+from kitlib import KitError, KitWarning, read_table
 from kitlib.data.table import label_matrix, prediction_columns, take
+from kitlib.scoring import bootstrap
 from kitlib.scoring.blend import blend
 from kitlib.scoring.metrics import score
 from tests.scoring.fakes import FakeRun, make_test
@@ -17,6 +18,7 @@ def runs():
     return [FakeRun("a", 1.5), FakeRun("b", 1), FakeRun("harmful", -2)]
 
 
+@pytest.mark.slow
 def test_nine_real_models_blend_and_the_tenth_is_refused(real_data):
     folder = real_data / "siim2020/predictions"
     pairs = [(oof, folder / oof.name.replace("oof", "submission")) for oof in sorted(folder.glob("oof_*"))]
@@ -27,7 +29,7 @@ def test_nine_real_models_blend_and_the_tenth_is_refused(real_data):
     assert mean < 0.944 <= result.score < in_sample == result.in_sample_score
     assert (len(result.oof), len(result.test)) == (32692, 10982)
     with pytest.raises(KitError, match="'oof_256_ef6_11' has 15 folds where the others have 5"):
-        blend(pairs)
+        blend([oof for oof, _ in pairs])
 
 
 def test_shuffling_the_rows_of_files_changes_nothing(runs, tmp_path):
@@ -41,12 +43,14 @@ def test_shuffling_the_rows_of_files_changes_nothing(runs, tmp_path):
 
 
 @pytest.mark.slow
-def test_noise_looks_good_in_sample_and_not_held_out():
-    rows = pd.DataFrame({"id": range(600), "target": np.arange(600) < 60, "fold": np.arange(600) % 5})
+def test_noise_looks_good_in_sample_and_not_held_out(monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 2)  # No interval is looked at.
+    rows = pd.DataFrame({"id": [f"{row:03}" for row in range(600)], "fold": np.arange(600) % 5})
+    table = read_table(rows.assign(target=np.arange(600) < 60), id="id", target="target")
     results = []
     for seed in range(50):
         noise = np.random.default_rng(seed).random((30, 600))
-        results.append(blend([rows.assign(pred=pred) for pred in noise]))
+        results.append(blend([rows.assign(pred=pred) for pred in noise], table))
     assert np.mean([result.score for result in results]) == pytest.approx(0.5, abs=0.025)
     assert np.mean([result.in_sample_score for result in results]) > 0.6
     assert "interval leaves out the variance of choosing weights" in repr(results[0])
@@ -98,7 +102,7 @@ def test_predict_passes_options_skips_unused_runs_and_keeps_the_tables_order(run
     result, (table, images) = blend(runs), make_test()
     pd.testing.assert_frame_equal(result.predict(table, images, tta=2), result.test)
     assert [run.calls for run in runs] == [[{"tta": 2}], [{"tta": 2}], []]
-    assert result.predict(table, images, on_bad="skip").image.tolist() == table.ids[1:].tolist()
+    assert result.predict(table, images, on_bad="fill").attrs["filled"] == table.ids[:1].tolist()
     assert result.estimate_hours(table, images, 500, tta=3) == 2 * 1.5
 
 

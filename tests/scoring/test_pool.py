@@ -27,6 +27,7 @@ SPOILT = {
     "Ids repeat": lambda oof: pd.concat([oof, oof.iloc[:1]]),
     "needs a column 'pred'": lambda oof: oof.rename(columns={"pred": "p"}),
     "not one of 0, 1": lambda oof: oof.assign(target=oof.target * 2),
+    "are named pred": lambda oof: pd.concat([oof, oof.pred], axis=1),
     "no rows": lambda oof: oof.iloc[:0],
     "same target": lambda oof: FakeRun("x", task="multiclass").oof,
 }

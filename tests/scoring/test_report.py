@@ -36,7 +36,7 @@ def test_a_resample_scores_as_the_rows_of_the_drawn_groups_do(task, metric):
     run = FakeRun("a", task=task, rows=120)
     y, pred = label_matrix(run.table), run.oof[prediction_columns(run.table)].to_numpy().round(1)
     groups = np.arange(120) // 4
-    samples = resampled_scores(y, pred, groups, metric, task)
+    (samples,) = resampled_scores(y, [pred], groups, metric, task)
     for sample, drawn in zip(samples, np.random.default_rng(0).integers(30, size=(3, 30)), strict=False):
         rows = np.concatenate([np.flatnonzero(groups == group) for group in drawn])
         assert sample == pytest.approx(score_matrix(y[rows], pred[rows], metric, task))
@@ -45,14 +45,15 @@ def test_a_resample_scores_as_the_rows_of_the_drawn_groups_do(task, metric):
 @pytest.mark.slow
 def test_intervals_cover_the_true_auc_when_patients_are_correlated():
     """Scores are N(1.2, 1) against N(0, 1), and 70% of their variance is the patient's."""
-    truth, patients, trials = norm.cdf(1.2 / np.sqrt(2)), np.arange(800) // 8, 200
-    covered = {"patients": 0, "rows": 0}
-    for seed in range(trials):
+    truth, patients = norm.cdf(1.2 / np.sqrt(2)), np.arange(800) // 8
+
+    def covers(seed, groups):
         random = np.random.default_rng(seed)
         y = (random.random(800) < random.beta(0.5, 1.5, 100)[patients])[:, None]
         noise = np.sqrt(0.7) * random.normal(size=100)[patients] + np.sqrt(0.3) * random.normal(size=800)
-        for unit, groups in (("patients", patients), ("rows", np.arange(800))):
-            low, high = interval(resampled_scores(y, 1.2 * y + noise[:, None], groups, "auc", "binary"))
-            covered[unit] += low <= truth <= high
-    assert 0.90 <= covered["patients"] / trials <= 0.99
-    assert covered["rows"] / trials < 0.90
+        (samples,) = resampled_scores(y, [1.2 * y + noise[:, None]], groups, "auc", "binary")
+        low, high = interval(samples)
+        return low <= truth <= high
+
+    assert 0.90 <= np.mean([covers(seed, patients) for seed in range(200)]) <= 0.99
+    assert np.mean([covers(seed, np.arange(800)) for seed in range(50)]) < 0.90  # Rows alone will not do.

@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from kitlib import KitError
 from kitlib.data.table import Table, prediction_columns
@@ -131,3 +133,16 @@ def test_without_a_test_table_only_scores_are_used(run):
 def test_bad_params_are_explained(run, params):
     with pytest.raises(KitError, match="params="):
         stack([run], params=params)
+
+
+def test_a_small_table_is_fitted_on_one_thread_and_the_setting_is_put_back(run, monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "openmp"}
+
+    seen, fit = set(), HistGradientBoostingClassifier.fit
+    monkeypatch.setattr(
+        HistGradientBoostingClassifier, "fit", lambda *args: seen.update(threads()) or fit(*args)
+    )
+    with threadpool_limits(2, "openmp"):
+        stack([run], params={"max_iter": 1})
+        assert (seen, threads()) == ({1}, {2})
