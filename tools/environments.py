@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 _VARIABLES = {
     "UV_PYTHON_DOWNLOADS": "never",
-    "UV_NATIVE_TLS": "1",  # The system's certificates, as behind a company's proxy.
+    "UV_SYSTEM_CERTS": "1",  # The system's certificates, as behind a company's proxy.
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
@@ -22,7 +22,7 @@ class Environment:
 
     def __init__(self, folder: Path, version: str | None = None) -> None:
         self.folder, self.python = folder, folder / "venv" / "bin" / "python"
-        self._variables = {**os.environ, **_VARIABLES, "PYTHONPATH": ""}
+        self._variables = {**os.environ, **_VARIABLES, "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
         self._variables["PATH"] = os.pathsep.join([str(self.python.parent), os.environ["PATH"]])
         self._uv("venv", "--seed", "--python", _interpreter(version) if version else sys.executable, "venv")
 

@@ -1,7 +1,7 @@
 import pytest
 
 import kitlib as kit
-from tests.training.support import TINY, painted, rows
+from tests.training.support import ROOT, TINY, painted, python, rows
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +42,16 @@ def fit(simulate, tmp_path):
         )
 
     return fit
+
+
+@pytest.fixture(scope="session")
+def keras_files(tmp_path_factory):
+    """The folder that `write_keras_files.py` fills, on Keras's TensorFlow backend."""
+    folder = tmp_path_factory.mktemp("keras_files")
+    python(
+        ROOT / "tests/training/backbones/write_keras_files.py",
+        folder,
+        KERAS_BACKEND="tensorflow",
+        CUDA_VISIBLE_DEVICES="",
+    )
+    return folder

@@ -14,7 +14,7 @@ import kitlib as kit
 from tests.training.support import TINY
 
 CONFIG = TINY.replace(
-    batch_size=4, epochs=6, augment="reference", dropout=0.2, ema=0.9, best_epoch=True, tta=2
+    batch_size=4, epochs=8, augment="reference", dropout=0.2, ema=0.9, best_epoch=True, tta=2
 )
 
 

@@ -48,13 +48,15 @@ def rows(count, prefix="img", folds=2):
 
 
 def painted(frame, folder, *, labelled=True, size=SIZE, noise=0):
-    """Records in which red marks positives, blue marks keratoses, and green is 2 × `serial`."""
+    """Records in which red marks positives, blue marks keratoses, and green is near 2 × `serial`."""
     images = Path(folder) / "images"
     images.mkdir(parents=True)
     for row in frame.itertuples():
         colour = np.array([60 + 140 * row.target, 2 * row.serial, 60 + 140 * (row.diagnosis == "keratosis")])
         pixels = colour + np.random.default_rng(row.serial).normal(0, noise, (size, size, 3))
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(images / f"{row.image_name}.png")
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            images / Path(row.image_name).with_suffix(".png")
+        )
     table = (
         table_of(frame) if labelled else kit.read_table(frame.drop(columns=["target", "fold"]), "image_name")
     )
@@ -65,7 +67,7 @@ def table_of(frame, target="target"):
     return kit.read_table(frame, "image_name", target, "patient_id")
 
 
-def relabelled(records, label="target", **columns):
+def relabelled(records, label="target", /, **columns):
     """The same pixels under a table with these columns changed."""
     return kit.open_records(folder_of(records), table_of(records.table.frame.assign(**columns), label))
 

@@ -132,8 +132,8 @@ def test_reference_records_with_a_wrong_count_in_a_name_give_paired_predictions(
                 writer.write(example.SerializeToString())
     with pytest.warns(kit.KitWarning, match="train00-49"):
         theirs = kit.open_records(tmp_path, train.table)
-    run = fit(LINEAR, theirs)
-    assert run.score == 1 and run.oof.equals(fit(LINEAR, train).oof)
+    run = fit(LINEAR.replace(epochs=6), theirs)
+    assert run.score == 1 and run.oof.equals(fit(LINEAR.replace(epochs=6), train).oof)
 
 
 def test_a_record_damaged_after_opening_is_named(fit, tmp_path):

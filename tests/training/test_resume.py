@@ -125,7 +125,7 @@ def test_parts_merge_into_the_whole(go, unbroken, fit, noisy, test, tmp_path):
 
 def test_a_changed_run_is_refused_with_the_difference(unbroken, noisy, train, test, simulate):
     simulate(8)
-    frame, config, before = noisy.table.frame, unbroken.config, contents(unbroken.path)
+    frame, config, before = noisy.table.frame, CONFIG.replace(batch_size=1), contents(unbroken.path)
     changes = {
         "epochs: 3 -> 4": (config.replace(epochs=4), noisy, test),
         "98 rows have other folds": (config, relabelled(noisy, fold=1 - frame["fold"]), test),

@@ -1,8 +1,4 @@
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -43,16 +39,6 @@ def backbone():
     """Gives the named backbone, with the random weights that it was built with."""
     build = functools.cache(Backbone)
     return lambda name: build(name).reset()
-
-
-@pytest.fixture(scope="session")
-def keras_files(tmp_path_factory):
-    """The folder that `write_keras_files.py` fills, on Keras's TensorFlow backend."""
-    folder = tmp_path_factory.mktemp("keras_files")
-    script = Path(__file__).with_name("write_keras_files.py")
-    environment = {**os.environ, "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, script, folder], env=environment, check=True)
-    return folder
 
 
 @pytest.fixture(scope="session")
