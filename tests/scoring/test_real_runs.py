@@ -22,6 +22,7 @@ def offline(event, arguments):
 sys.addaudithook(offline)
 import kitlib as kit
 
+kit.setup(simulate=1)
 table = kit.read_table("hidden/test.csv", id="image_name")
 for name in ("blend", "stack"):
     loaded = kit.load_blend(f"attached/{name}", runs="attached-runs")
@@ -29,13 +30,14 @@ for name in ("blend", "stack"):
 """
 
 
-def test_a_saved_blend_and_stack_predict_unseen_ids_in_a_new_process_offline(tmp_path):
+def test_a_saved_blend_and_stack_predict_unseen_ids_in_a_new_process_offline(tmp_path, simulate):
+    simulate(1)  # It compiles sooner.
     data = kit.demo_data(tmp_path / "demo", rows=96, test_rows=24, size=32)
     table = kit.read_table(data / "train.csv", id="image_name", target="target", group="patient_id")
     train = kit.write_records(kit.make_folds(table, k=2), data / "jpeg/train", tmp_path / "work/train", 32)
     test_table = kit.read_table(data / "test.csv", id="image_name")
     test = kit.write_records(test_table, data / "jpeg/test", tmp_path / "work/test", 32)
-    config = kit.Config(backbone="tiny", size=32, batch_size=2, epochs=1, augment="none", tta=1)
+    config = kit.Config(backbone="tiny", size=32, batch_size=16, epochs=1, augment="none", tta=1)
     runs = [
         kit.cross_validate(config.replace(seed=seed), train, test, out=tmp_path / f"work/runs/seed{seed}")
         for seed in (1, 2)
