@@ -12,9 +12,10 @@ from kitlib._errors import KitError, some
 from kitlib.data.foreign import HEADER
 from kitlib.data.limits import MAX_RECORD_BYTES
 from kitlib.data.table_files import read_frame
-from kitlib.notebook.places import entries
+from kitlib.notebook.places import entries, subfolders
 
 SYNTHETIC, SIIM, ISIC_2024 = "synthetic", "siim-isic-2020", "isic-2024"
+_DEMO_MARK = "synthetic.json"
 _SIIM_COLUMN = b"anatom_site_general_challenge"
 _TABLES = ("{0}.csv", "{0}-metadata.csv", "{0}_metadata.csv", "{0}_labels.csv", "{0}.parquet", "{0}.xlsx")
 _IMAGES = (
@@ -105,6 +106,10 @@ def record_files(folder: Path, part: str) -> list[Path]:
     return [entry for entry in entries(folder) if re.fullmatch(rf"{part}\d*(-\d+)?\.tfrec", entry.name)]
 
 
+def is_demo_work(folder: Path) -> bool:
+    return os.path.isfile(folder / "data" / _DEMO_MARK)
+
+
 def _by_file_names(folder: Path, name: str) -> Layout:
     found: dict[str, Any] = {
         setting: next((folder / one for one in names if os.path.exists(folder / one)), None)
@@ -115,7 +120,7 @@ def _by_file_names(folder: Path, name: str) -> Layout:
 
 def _recognise(folder: Path) -> Layout | None:
     layout = replace(_by_file_names(folder, SIIM), id="image_name", target="target", group="patient_id")
-    if os.path.isfile(folder / "synthetic.json"):
+    if os.path.isfile(folder / _DEMO_MARK):
         return replace(layout, name=SYNTHETIC)
     if layout.test and b"tbp_lv_" in _first_line(layout.test):
         return replace(layout, name=ISIC_2024, id="isic_id", hidden_rows=500_000)
@@ -146,15 +151,15 @@ def _first_record(file: Path) -> bytes:
 
 def _may_be_data(folder: Path) -> bool:
     """False for kitlib itself, for weights and wheels, and for the output of a notebook that ran the demo."""
-    marks = ("kitlib/__init__.py", "py.typed", "synthetic.json", f"{SYNTHETIC}/data/synthetic.json")
-    if any(os.path.isfile(folder / mark) for mark in marks):
+    marks = ("kitlib/__init__.py", "py.typed", _DEMO_MARK)
+    if any(map(is_demo_work, (folder, folder / SYNTHETIC))) or any(os.path.isfile(folder / m) for m in marks):
         return False
     return not all(_NOT_DATA.fullmatch(entry.name) for entry in entries(folder))
 
 
 def _is_earlier_work(folder: Path) -> bool:
     marks = ("run.json", "folds.json", "train/table.json")
-    return any(os.path.isfile(place / mark) for place in (folder, *entries(folder)[:20]) for mark in marks)
+    return any(os.path.isfile(place / mark) for place in (folder, *subfolders(folder)[:20]) for mark in marks)
 
 
 def _listing(folder: Path) -> str:

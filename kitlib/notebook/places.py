@@ -25,15 +25,16 @@ def kaggle_root() -> Path:
     return Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"))
 
 
-def entries(folder: Path) -> list[Path]:
+def entries(folder: Path, *, only_folders: bool = False) -> list[Path]:
     """The visible entries of one folder: only some if it is huge, and none if it cannot be listed."""
     with suppress(OSError), os.scandir(folder) as scan:
-        return sorted(Path(entry) for entry in islice(scan, _MOST_ENTRIES) if not entry.name.startswith("."))
+        visible = (entry for entry in islice(scan, _MOST_ENTRIES) if not entry.name.startswith("."))
+        return sorted(Path(entry) for entry in visible if not only_folders or entry.is_dir())
     return []
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.is_dir()]
+    return entries(folder, only_folders=True)
 
 
 def attached_inputs() -> list[Path]:

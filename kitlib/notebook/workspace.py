@@ -92,7 +92,8 @@ class Workspace(Report):
         self.train_images: Path | None = layout.train_images
         self.test_images: Path | None = layout.test_images
         # An attached input is a whole earlier output, or a part of one that was published as a dataset.
-        attached = (base for one in inputs for base in (one / layout.name, one))
+        attached = [one / layout.name for one in inputs]
+        attached += [one for one in inputs if layouts.is_demo_work(one) == (layout.name == SYNTHETIC)]
         self._bases = list(dict.fromkeys([self.folder, *attached, layout.folder]))
 
     @cached_property

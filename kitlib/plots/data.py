@@ -10,7 +10,6 @@ import pandas as pd
 from kitlib._errors import KitError, warn
 from kitlib.data.arguments import whole_number
 from kitlib.data.audit import Audit
-from kitlib.data.ids import bare_ids
 from kitlib.data.images import decode_image
 from kitlib.data.records import Records
 from kitlib.data.sources import Images, ImageSource, open_images
@@ -64,7 +63,10 @@ def folds(table: Table) -> "Figure":
         for column in rarest:
             shares = 100 * by_class[column] / by_class[column].sum()
             axes[-1].plot(names, shares, "o-", markersize=3, linewidth=1)
-        axes[-1].set(title=f"The {len(rarest)} rarest classes", xlabel="Fold", ylabel="% of the class")
+        title = "Classes" if len(rarest) == len(table.classes) else f"The {len(rarest)} rarest classes"
+        axes[-1].set(title=title, xlabel="Fold", ylabel="% of the class")
+        labels = [plain(table.classes[column], 14) for column in rarest]
+        axes[-1].legend(axes[-1].lines, labels, loc="lower center", ncols=2, fontsize=7, frameon=False)
         axes[-1].set_ylim(0, 1.2 * axes[-1].get_ylim()[1])
     return figure
 
@@ -128,10 +130,9 @@ def _labels(table: Table, rows: np.ndarray) -> list[str]:
 
 
 def _picture(records: Records | None, name: str, id: str) -> Any:
-    rows = np.flatnonzero(bare_ids(records.ids) == bare_ids([id])[0]) if isinstance(records, Records) else []
-    if records is None or not len(rows):
+    if not isinstance(records, Records) or id not in records.ids:
         raise KitError(f"{id} is not in the records given for '{name}'. Pass the same records as to audit.")
-    return decode_image(records._read(rows)[0])
+    return decode_image(records._read(np.flatnonzero(records.ids == id))[0])
 
 
 def _thumbnail(source: ImageSource, id: str) -> Any:

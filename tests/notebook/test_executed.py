@@ -10,7 +10,7 @@ import pytest
 
 import kitlib as kit
 from kitlib.runtime.embed import PACKAGE
-from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission
+from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 from tools import notebook_files as files
 from tools import standalone
 
@@ -119,6 +119,13 @@ def test_03_uses_attached_records_and_an_incomplete_run_ends_without_an_exceptio
     assert "// (2 × 8)" in half.text and "is not complete. Left: fold 1" in half.text
     assert not (half.output / "siim-isic-2020/records").exists()
     assert not half.submission.exists()
+
+
+def test_03_starts_from_public_records_alone_and_ends_cleanly_with_no_time_left(save_version, siim, tmp_path):
+    inputs = {"datasets/cdeotte/melanoma-16x16": public_records(tmp_path / "public", siim, 16)}
+    late = save_version("03_train_kfold", inputs, {**TRAINING, "HOURS": 1e-6})
+    assert "Using the 16 px records in" in late.text and "Left: fold 0 (0 of 1 epochs done)" in late.text
+    assert not late.submission.exists()
 
 
 def test_04_ends_without_an_exception_when_no_run_is_complete(save_version, data, half):

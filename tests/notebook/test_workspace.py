@@ -186,7 +186,9 @@ def test_parts_merge_and_unreadable_test_images_are_filled(root, data, capsys):
 
 
 @pytest.mark.slow
-def test_the_demo_command_and_a_lone_notebook_04_train_the_same_run(root, small_demo, monkeypatch, capsys):
+def test_the_demo_command_and_a_lone_notebook_04_train_the_same_run(
+    root, siim, small_demo, monkeypatch, capsys
+):
     monkeypatch.setattr(recipes, "_DEMO", QUICK)
     monkeypatch.setitem(recipes._SIZES, "synthetic", 16)
     command.main(["demo", "--work", "here"])
@@ -198,6 +200,11 @@ def test_the_demo_command_and_a_lone_notebook_04_train_the_same_run(root, small_
     assert run.path == root / "working/synthetic/runs/baseline"
     expected = run.test.set_index("image_name")["pred"][submission["image_name"]]
     assert submission["target"].tolist() == pytest.approx(expected.tolist(), abs=1e-6)
+
+    published = attach(root, "published-demo", run.path.parent.parent)
+    assert kit.workspace().attached("baseline") == [published / "runs/baseline"]
+    attach(root, SIIM, siim)
+    assert kit.workspace().attached("baseline") == []
 
 
 def test_the_demo_command_reports_bad_input_in_one_line(tmp_path):
