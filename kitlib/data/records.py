@@ -58,6 +58,7 @@ class Records(Report):
         shard_of = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards.values()])
         found = _positions(table, shards)
         self._table = take(table, found >= 0)
+        self._unrecorded = take(table, found < 0)  # External records may hold these rows' images.
         self._ids = self._table.ids.copy()
         self._ids.flags.writeable = False
         found = found[found >= 0]

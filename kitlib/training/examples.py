@@ -32,6 +32,9 @@ class Examples:
         self.ids = np.concatenate([bare_ids(records.ids) for records in self.records])
         self.source = np.repeat(np.arange(len(self.records)), [len(records) for records in self.records])
         self.groups = np.concatenate([group_keys(records.table) for records in self.records])
+        # By id, because other people's records may hold the same patient under another code.
+        listed = [pd.Series(group_keys(rows), bare_ids(rows.ids)) for rows in (table, train._unrecorded)]
+        self._groups_in_table = pd.Index(pd.concat(listed).reindex(self.ids))
         self.folds = fold_numbers(table) if FOLD in table.frame else np.full(len(table), ALL_ROWS)
         self.metadata = self._metadata(config.metadata)
         self.metadata_sizes = column_sizes(self.metadata, config.metadata)
@@ -53,8 +56,7 @@ class Examples:
     def training_rows(self, fold: int) -> np.ndarray:
         """All rows that share neither an id nor a group with the validation fold."""
         held_out = self.validation_rows(fold)
-        # By id first: other people's records may hold the same patient under another code.
-        shared = pd.Index(self.ids).isin(self.ids[held_out])
+        shared = self._groups_in_table.isin(self.groups[held_out])
         groups = pd.Index(self.groups)
         shared |= groups.isin(self.groups[held_out]) | (groups.isin(self.groups[shared]) & (self.source > 0))
         return self.by_id[~shared[self.by_id]]

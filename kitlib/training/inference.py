@@ -50,7 +50,7 @@ class Inference:
 
     def model(self, fold: int, precision: str | None) -> keras.Model:
         blueprint = self._blueprint
-        network = Network(blueprint, _precision(precision))
+        network = Network(blueprint, _precision(precision), on_host=False)
         self._load(network, fold)
         origin = Origin(
             blueprint.config, blueprint.targets, blueprint.metadata_sizes, self._results[fold].encoder

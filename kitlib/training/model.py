@@ -22,8 +22,11 @@ _METADATA_WIDTH = 32
 
 
 @contextmanager
-def building(precision: str, seed: int) -> Iterator[None]:
-    """Build seeded, in `precision` and in the host's memory, and leave Keras's globals as they were."""
+def building(precision: str, seed: int, *, on_host: bool = True) -> Iterator[None]:
+    """Build seeded and in `precision`, and leave Keras's globals as they were.
+
+    The kit's steps place their own copies of the weights, so the originals stay in the host's memory.
+    """
     before = (
         keras.config.dtype_policy(),
         keras.distribution.distribution(),
@@ -31,10 +34,11 @@ def building(precision: str, seed: int) -> Iterator[None]:
         np.random.get_state(),
     )
     host = None
-    with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
-        host = jax.local_devices(backend="cpu")[0]
+    if on_host:
+        keras.distribution.set_distribution(None)
+        with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
+            host = jax.local_devices(backend="cpu")[0]
     keras.config.set_dtype_policy(KERAS_POLICIES[precision])
-    keras.distribution.set_distribution(None)
     keras.utils.set_random_seed(seed)
     try:
         with jax.default_device(host):
@@ -47,11 +51,11 @@ def building(precision: str, seed: int) -> Iterator[None]:
 
 
 class Network:
-    """Three views of the same layers. All take images in 0-255."""
+    """Two views of the same layers. All take images in 0-255."""
 
-    def __init__(self, blueprint: Blueprint, precision: str) -> None:
+    def __init__(self, blueprint: Blueprint, precision: str, *, on_host: bool = True) -> None:
         config, targets = blueprint.config, blueprint.targets
-        with building(precision, config.seed):
+        with building(precision, config.seed, on_host=on_host):
             if isinstance(config.backbone, str):
                 self.backbone = build_backbone(config.backbone, config.size)
             else:

@@ -1,10 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import kitlib as kit
 from kitlib.training.batches import TrainingBatches
 from kitlib.training.examples import Examples
-from tests.training.support import LINEAR, folder_of, painted, relabelled, rows
+from tests.training.support import LINEAR, folder_of, painted, relabelled, rows, table_of
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +60,12 @@ def test_labels_and_columns_are_mapped(train, extra):
 def test_a_runs_test_predictions_serve_as_soft_labels(run, train, test):
     pseudo = kit.open_records(folder_of(test), kit.read_table(run.test, "image_name", "pred"))
     np.testing.assert_allclose(Examples(LINEAR, train, [pseudo]).labels[98:, 0], run.test["pred"], rtol=1e-6)
+
+
+def test_groups_resolve_through_table_rows_that_have_no_record(train, extra):
+    frame = pd.concat([train.table.frame, extra.table.frame[:1].assign(patient_id="img_patient_0", fold=0)])
+    with pytest.warns(kit.KitWarning, match=extra.ids[0]):
+        ours = kit.open_records(folder_of(train), table_of(frame))
+    examples = Examples(LINEAR, ours, [extra])
+    left_out = [set(range(98, 122)) - set(examples.training_rows(fold)) for fold in (0, 1)]
+    assert left_out == [{98, 99}, set()]

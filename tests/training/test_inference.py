@@ -115,3 +115,19 @@ def test_an_earlier_run_starts_each_fold_from_the_same_fold_at_a_larger_size(run
         np.testing.assert_allclose(head_of(tuned, fold)[0], head_of(run, fold)[0], atol=1e-7)
     with pytest.raises(kit.KitError, match="has other folds"):
         fit(config, relabelled(larger, fold=np.arange(98) // 4 % 2))
+
+
+def test_a_folds_model_is_an_ordinary_keras_model_on_all_replicas(run, train, simulate, tmp_path):
+    simulate(8)
+    import keras
+
+    model, images = (
+        run.model(0),
+        next(kit.dataset(train, TINY, fold=0, training=False).as_numpy_iterator())[0],
+    )
+    expected = kit.predict(model, train, fold=0, tta=1)[["pred"]][:16].to_numpy()
+    np.testing.assert_allclose(model.predict(images, verbose=0), expected, atol=1e-5)
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_allclose(
+        keras.saving.load_model(tmp_path / "model.keras")(images[:5]), expected[:5], atol=1e-5
+    )
