@@ -121,6 +121,14 @@ def test_the_size_of_the_blocks_changes_nothing(write, monkeypatch):
     assert len(whole) == 33
 
 
+def test_cross_validate_refuses_the_shared_groups_that_the_audit_finds(write, tmp_path):
+    pictures = {f"i{row}": picture(row) for row in range(4)}
+    records = write(pictures, target=[0, 1, 0, 1], group=list("pqpr"), fold=[0, 0, 1, 1])
+    assert kit.audit(records).shared_groups.group.tolist() == ["p"]
+    with pytest.raises(kit.KitError, match=r"more than one fold.*p \(folds 0, 1\)"):
+        kit.cross_validate(kit.Config(backbone="tiny", size=32), records, out=tmp_path / "run")
+
+
 def test_a_single_picture(write):
     assert kit.audit(write({"a": picture(0)})).ok
 

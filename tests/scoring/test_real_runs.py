@@ -42,10 +42,16 @@ def test_a_saved_blend_and_stack_predict_unseen_ids_in_a_new_process_offline(tmp
         kit.cross_validate(config.replace(seed=seed), train, test, out=tmp_path / f"work/runs/seed{seed}")
         for seed in (1, 2)
     ]
+    by_fold = [runs[0].predict(test, folds=[fold]).pred for fold in (0, 1)]
+    weighted = np.average(by_fold, axis=0, weights=runs[0].scores.score[:2])
+    np.testing.assert_allclose(runs[0].ensemble("mean", "score").pred, weighted, atol=1e-7)
+    assert not np.allclose(runs[0].test.pred, weighted, atol=1e-6, rtol=0)
+
     trees = {"max_iter": 10, "learning_rate": 0.3, "min_samples_leaf": 3, "l2_regularization": 0}
     made = {"blend": kit.blend(runs), "stack": kit.stack(runs, test=test_table, params=trees)}
     for name, ensemble in made.items():
         ensemble.save(tmp_path / "work" / name)
+    pd.testing.assert_frame_equal(made["blend"].predict(test), made["blend"].test)
 
     # The hidden set has the test pictures under new ids and patients, so the right answers are known.
     (tmp_path / "hidden/jpeg/test").mkdir(parents=True)
