@@ -12,7 +12,6 @@ CHANGES = {
     "another seed": {"seed": 1},
     "diagnosis target": {"train_target": "dx", "positive_class": "mel"},
     "metadata": {"metadata": ["age", "sex", "localization"]},
-    "8 views": {"tta": 8},
 }
 
 
@@ -25,6 +24,12 @@ def seven_classes(train: kit.Records, test: kit.Records, out: Path) -> kit.Run:
     return run
 
 
+def with_views(run: kit.Run, train: kit.Records, views: int) -> pd.DataFrame:
+    """The same models' out-of-fold predictions, from more views."""
+    parts = [kit.predict(run.model(fold), train, fold=fold, tta=views) for fold in run.oof["fold"].unique()]
+    return run.oof.drop(columns="pred").merge(pd.concat(parts), on="image_name")
+
+
 def main() -> None:
     kit.setup()
     (train, test), out = ham10000.records(BASE.size), ham10000.empty_folder("ham10000_options")
@@ -32,14 +37,15 @@ def main() -> None:
     runs = {
         name: kit.cross_validate(BASE.replace(**new), train, out=out / name) for name, new in CHANGES.items()
     }
+    runs["8 views"] = with_views(base, train, 8)
     dx = seven_classes(train, test, out)
 
     print(f"\nbase: AUC {base.score:.4f}")
     for name, run in runs.items():
         comparison = kit.compare(run, base)
         print(
-            f"{name}: AUC {run.score:.4f}, {comparison.difference:+.4f} ({comparison.low:+.4f} to "
-            f"{comparison.high:+.4f})"
+            f"{name}: AUC {base.score + comparison.difference:.4f}, {comparison.difference:+.4f} "
+            f"({comparison.low:+.4f} to {comparison.high:+.4f})"
         )
     commonest = dx.oof["dx"].value_counts(normalize=True).max()
     submitted = pd.read_csv(out / "submission.csv")["dx"].value_counts().to_dict()

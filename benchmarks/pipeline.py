@@ -21,7 +21,7 @@ from kitlib.training.predictor import Predictor
 from kitlib.training.steps import PredictionStep
 
 ROWS, REPLICAS, BATCH = 4096, 8, 256
-ROUNDS, SECONDS = 3, 5
+ROUNDS, SECONDS = 3, 4
 
 
 def real_records(size: int) -> kit.Records:
@@ -88,8 +88,8 @@ def views(records: kit.Records, size: int, placement: Placement) -> None:
             pass
         return time.process_time() - began
 
-    for kind in ("flips", "augment"):
-        ratios = [cpu_seconds(kind, 8) / cpu_seconds(kind, 1) for _ in range(ROUNDS)]
+    for kind, rounds in (("flips", ROUNDS), ("augment", 1)):
+        ratios = [cpu_seconds(kind, 8) / cpu_seconds(kind, 1) for _ in range(rounds)]
         print(f"{size} px, 8 views of {kind!r}: {statistics.median(ratios):.2f}× the host's CPU time for one")
 
 

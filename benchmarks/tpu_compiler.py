@@ -19,7 +19,6 @@ SIZE, PER_CHIP = 256, 32
 B0 = kit.Config(backbone="efficientnet_b0", size=SIZE, batch_size=PER_CHIP)
 CONFIGS = {
     "b0": B0,
-    "b0_unaugmented": B0.replace(augment="none"),
     "reference_preset": kit.Config.preset("reference"),
     "winner_preset": kit.Config.preset("winner"),
 }
@@ -92,7 +91,7 @@ def main(names: list[str]) -> None:
             f"{accessed[name] / 1e9:.2f} GB accessed, compiled in {time.perf_counter() - began:.0f} s",
             flush=True,
         )
-    for other in ("bare_bfloat16", "reference_float32", "b0_unaugmented"):
+    for other in ("bare_bfloat16", "reference_float32"):
         if {"b0", other} <= set(accessed):
             print(f"bytes accessed, b0 / {other}: {accessed['b0'] / accessed[other]:.3f}")
 

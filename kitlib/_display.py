@@ -1,8 +1,16 @@
-"""How reports look in a terminal and in a notebook."""
+"""How reports and progress look in a terminal and in a notebook."""
 
+import sys
 from html import escape
 
 import pandas as pd
+from tqdm import tqdm
+
+
+def progress(title: str, total: int, unit: str, *, shown: bool = True) -> tqdm:
+    """A bar of plain text, which needs no widgets and leaves nothing in a saved notebook."""
+    options = {"file": sys.stdout, "leave": False, "delay": 1, "mininterval": 2}
+    return tqdm(desc=title, total=total, unit=f" {unit}", disable=not shown, **options)
 
 
 class Report:

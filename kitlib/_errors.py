@@ -1,8 +1,10 @@
 """The errors and warnings that users see, and the wording they share."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Collection, Iterable
-from itertools import islice
+from itertools import islice, takewhile
 
 
 class KitError(Exception):
@@ -14,7 +16,12 @@ class KitWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, KitWarning, stacklevel=3)
+    """Point at the user's own line, however deep in the kit the cause was found."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = takewhile(
+        lambda module: module.partition(".")[0] in ("kitlib", "functools", "contextlib"), modules
+    )
+    warnings.warn(message, KitWarning, stacklevel=1 + sum(1 for _ in inside))
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 import kitlib as kit
 from kitlib import _optional
-from tests.training.support import ROOT, python
+from tests.training.support import ROOT, painted, python, rows, table_of
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -40,3 +40,10 @@ def test_a_missing_package_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(kit.KitError, match="pip install tensorflow-cpu"):
         _optional.tensorflow()
+
+
+def test_a_warning_points_at_the_users_line(tmp_path):
+    records = painted(rows(4), tmp_path)
+    with pytest.warns(kit.KitWarning) as caught:
+        kit.open_records(records.files, table_of(rows(6)))
+    assert [warning.filename for warning in caught] == [__file__]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageOps
 
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike, atomic, explaining_write_errors, read_json, write_json
@@ -15,6 +16,7 @@ _MARKER = "synthetic.json"
 _OUTPUTS = ("train.csv", "test.csv", "sample_submission.csv", "README.md", "jpeg")
 _POSITIVE_SHARE = 0.1
 _LEAST_POSITIVES = 10
+_ROWS_PER_COPY = 400
 _SITES = {
     "torso": 0.5,
     "lower extremity": 0.25,
@@ -80,6 +82,7 @@ def demo_data(
             draw_lesion(rng, size, row.atypia, row.skin, row.diagnosis == "seborrheic keratosis").save(
                 file, quality=92
             )
+        _plant_copies(folder / "jpeg" / "train", tables["train"])
     train, test = (table.drop(columns=["atypia", "skin"]) for table in tables.values())
     texts = {
         "train.csv": train.to_csv(index=False),
@@ -92,6 +95,14 @@ def demo_data(
             partial.write_text(text, encoding="utf-8")
     write_json(folder / _MARKER, "demo", VERSION, {"settings": settings, "complete": True})
     return folder
+
+
+def _plant_copies(folder: Path, table: pd.DataFrame) -> None:
+    """Real sets hold some lesions twice, which gives the audit something to find."""
+    nevi = table[table["diagnosis"] == "nevus"].groupby("patient_id")["image_name"].agg(list)
+    for original, copy, *_ in nevi[nevi.map(len) > 1].head(len(table) // _ROWS_PER_COPY):
+        with Image.open(folder / f"{original}.jpg") as picture:
+            ImageOps.mirror(picture).save(folder / f"{copy}.jpg", quality=85)
 
 
 def _pictures(folder: Path, tables: dict[str, pd.DataFrame]) -> list[Path]:

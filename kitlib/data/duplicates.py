@@ -13,8 +13,8 @@ from functools import cache
 import numpy as np
 import pandas as pd
 from PIL import Image
-from tqdm.auto import tqdm
 
+from kitlib._display import progress
 from kitlib._errors import KitError
 from kitlib.data.images import Preprocessing, resize_image
 from kitlib.data.records import Records
@@ -54,7 +54,7 @@ def _thumbnails(sets: Sequence[Records], wanted: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(mask)
         batches += [(records, rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH)]
     thumbnails, done = np.empty((wanted.sum(), _SIDE, _SIDE), "uint8"), 0
-    bar = tqdm(total=len(thumbnails), desc="Reading pictures", unit=" images", disable=None, delay=1)
+    bar = progress("Reading pictures", len(thumbnails), "images")
     with bar, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for batch in pool.map(lambda batch: _read_thumbnails(*batch), batches):
             thumbnails[done : done + len(batch)] = batch
@@ -82,11 +82,13 @@ def _near_pairs(thumbnails: np.ndarray) -> pd.DataFrame:
     count = len(thumbnails)
     signatures = np.concatenate([_signatures(thumbnails[at : at + _BATCH]) for at in range(0, count, _BATCH)])
     found = []
-    for start in tqdm(range(0, count, _ROWS), desc="Comparing pictures", disable=None, delay=1):
-        earlier, later = _candidates(signatures, start, min(start + _ROWS, count))
-        similarity = _similarity(thumbnails[earlier], thumbnails[later])
-        close = similarity >= _LEAST_SIMILARITY
-        found.append((earlier[close], later[close], similarity[close].astype("float64")))
+    with progress("Comparing pictures", -(-count // _ROWS), "blocks") as bar:
+        for start in range(0, count, _ROWS):
+            earlier, later = _candidates(signatures, start, min(start + _ROWS, count))
+            similarity = _similarity(thumbnails[earlier], thumbnails[later])
+            close = similarity >= _LEAST_SIMILARITY
+            found.append((earlier[close], later[close], similarity[close].astype("float64")))
+            bar.update()
     columns = map(np.concatenate, zip(*found, strict=True))
     return pd.DataFrame(dict(zip(("earlier", "later", "similarity"), columns, strict=True)))
 

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
+from kitlib._display import progress
 from kitlib._errors import KitError, check_choice, some, warn
 from kitlib._files import PathLike, atomic, explaining_write_errors
 from kitlib._optional import tensorflow
@@ -80,9 +80,7 @@ def write_records(
         if next(first_found, None) is None:  # A wrong path must not touch the records that are there.
             raise _unreadable({id: str(_attempt(source.stamp, id)) for id in ids}, len(ids), source)
         encode = partial(_attempt, lambda id: encode_image(source.read(id), preprocessing))
-        with tqdm(
-            total=len(ids), desc=f"Writing {folder.path}", unit=" images", disable=None, delay=1
-        ) as bar:
+        with progress("Writing records", len(ids), "images") as bar:
             for number, rows in enumerate(plan):
                 names = ids[rows].tolist()
                 values = {name: column[rows].tolist() for name, column in features.items()}

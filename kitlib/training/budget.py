@@ -39,5 +39,5 @@ def duration(seconds: float) -> str:
     ('42 s', '7 min', '8.3 hours')
     """
     if seconds < 100:
-        return f"{seconds:.0f} s"
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:.1f} hours"

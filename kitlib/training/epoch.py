@@ -1,7 +1,6 @@
 """One epoch of steps, sent ahead of the devices and never waited for one by one."""
 
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -11,8 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
+from kitlib._display import progress
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
 from kitlib.runtime.hosts import is_leader
@@ -73,9 +72,7 @@ def train_epoch(
             if not math.isfinite(losses[-1]):
                 raise diverged(f"The loss became {losses[-1]} at step {len(losses)} of {title}")
 
-    bar = tqdm(
-        desc=title, total=len(rates), leave=False, file=sys.stdout, mininterval=2, disable=not is_leader()
-    )
+    bar = progress(title, len(rates), "steps", shown=is_leader())
     with bar, explaining_memory(step.config), ExitStack() as tracing:
         batch = feeder.next()  # Before the clock starts: a new pipeline needs a moment to fill.
         if trace is not None:

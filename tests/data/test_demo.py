@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import kitlib as kit
 from kitlib import KitError, demo_data, make_folds, read_table
 
 SMALL = {"rows": 40, "test_rows": 3, "size": 16}
@@ -56,3 +57,12 @@ def test_it_never_replaces_real_data(tmp_path):
     with pytest.raises(KitError, match=r"already holds train\.csv"):
         demo_data(tmp_path, **SMALL)
     assert (tmp_path / "train.csv").read_text() == "mine"
+
+
+def test_the_audit_finds_the_planted_copy_and_nothing_else(tmp_path):
+    data = kit.demo_data(tmp_path / "data", rows=400, test_rows=1, size=64)
+    table = kit.read_table(data / "train.csv", "image_name", "target", "patient_id")
+    report = kit.audit(
+        kit.write_records(kit.make_folds(table), data / "jpeg/train", tmp_path / "records", 64)
+    )
+    assert len(report.duplicates) == 1 and report.ok

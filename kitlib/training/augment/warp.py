@@ -13,16 +13,15 @@ def warper(source_size: int) -> Callable[[Any, Any], Any]:
     """A function of a uint8 image and its `draw_warps` tables: nearest pixel, edges clamped."""
     tf = tensorflow()
 
-    # XLA fuses this into one loop. As separate TensorFlow ops it takes three times as long.
+    # XLA fuses these into one loop. Its gather is left out: on some CPUs it is five times slower.
     @tf.function(jit_compile=True, autograph=False)
-    def warp(image: Any, tables: Any) -> Any:
+    def source_pixels(tables: Any) -> Any:
         row, column = (
             tf.clip_by_value(
                 tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1
             )
             for down, across in ((tables[0], tables[1]), (tables[2], tables[3]))
         )
-        first_byte = (row * source_size + column) * 3
-        return tf.gather(tf.reshape(image, [-1]), first_byte[..., None] + tf.range(3))
+        return (row * source_size + column)[..., None]
 
-    return warp
+    return lambda image, tables: tf.gather_nd(tf.reshape(image, [-1, 3]), source_pixels(tables))

@@ -53,8 +53,8 @@ class Preflight(Report):
         title = f"Preflight for {self.target}: "
         if self.fits is None:
             return [title + "not checked", str(self.reason)]
-        limit = f"{TARGETS[self.target].memory / GIB:.2f} GiB"
-        used = "more than its" if self.memory_per_chip is None else f"{self.memory_per_chip / GIB:.2f} GiB of"
+        limit = _in_words(TARGETS[self.target].memory)
+        used = "more than its" if self.memory_per_chip is None else f"{_in_words(self.memory_per_chip)} of"
         facts = (
             f"batch_size={self._config.batch_size} × {self.replicas} replica(s) at {self._config.size} px in "
             f"{self.precision}: each chip needs {used} {limit}."
@@ -127,6 +127,10 @@ def smaller_batch(batch_size: int, needed: int | None, fixed: int, limit: int) -
     share = 0.5 if needed is None else (_HEADROOM * limit - fixed) / max(needed - fixed, 1)
     size = min(int(batch_size * share), batch_size - 1)
     return None if size < 1 else size // 8 * 8 or size
+
+
+def _in_words(memory: int) -> str:
+    return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
 
 
 def _least_seconds(step: dict[str, Any], chip: Target) -> float:
