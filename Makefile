@@ -8,7 +8,7 @@ demo: .venv/demo-ready
 	$(BIN)/python -m tools.run_notebooks
 
 test: .venv/test-ready
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .
