@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -44,7 +45,7 @@ def read_table(
     >>> table.ids.tolist(), table.frame["dx"].tolist(), table.task
     (['007', '008'], [0, 1], 'binary')
     """
-    targets = (
+    targets: list[Any] = (
         [] if target is None else list(target) if isinstance(target, list | tuple | pd.Index) else [target]
     )
     roles = [id, *targets, *([] if group is None else [group])]
