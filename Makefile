@@ -14,6 +14,8 @@ lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m tools.settings_page --check
 	$(BIN)/python -m tools.standalone --check
 
 # Builds Kaggle's and Colab's TPU package sets, and runs the demo and the core tests in each.

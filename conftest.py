@@ -1,6 +1,7 @@
 """Every test, docstring examples included, runs on 8 simulated replicas and asks no metadata server."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,29 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"the real data is not at {folder}; set KITLIB_REAL_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def example_names(tmp_path_factory):
+    """What docstrings' examples take for granted: the names that the README's example leaves."""
+    import kitlib as kit
+
+    folder = tmp_path_factory.mktemp("examples")
+    kit.setup(simulate=8)
+    data = kit.demo_data(folder / "demo", rows=80, test_rows=24, size=16)
+    table = kit.make_folds(kit.read_table(data / "train.csv", "image_name", "target", "patient_id"), k=2)
+    test_table = kit.read_table(data / "test.csv", "image_name")
+    train = kit.write_records(table, data / "jpeg/train", folder / "records/train", size=16)
+    test = kit.write_records(test_table, data / "jpeg/test", folder / "records/test", size=16)
+    config = kit.Config(backbone="tiny", size=16, batch_size=2, epochs=1, augment="flips")
+    run = kit.cross_validate(config, train, test, out=folder / "runs/tiny")
+    return {name: value for name, value in locals().items() if name != "tmp_path_factory"}
+
+
+@pytest.fixture(autouse=True)
+def _examples_build_on_the_readme(request, monkeypatch):
+    if isinstance(request.node, pytest.DoctestItem) and "kit." in request.node.dtest.docstring:
+        names = request.getfixturevalue("example_names")
+        request.getfixturevalue("doctest_namespace").update(names)
+        monkeypatch.chdir(shutil.copytree(names["folder"], request.getfixturevalue("tmp_path") / "work"))
+        names["kit"].setup(simulate=8)

@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import REAL_DATA
 from benchmarks.timing import timed
-from kitlib.data.reading import read_table
-from kitlib.scoring.blend import blend
-from kitlib.scoring.metrics import score
-from kitlib.scoring.stack import stack
+from kitlib.data.tables.reading import read_table
+from kitlib.scoring.combining.blend import blend
+from kitlib.scoring.combining.stack import stack
+from kitlib.tasks.metrics import score
 
 FOLDER = REAL_DATA / "siim2020"
 OTHER_FOLDS = "256_ef6_11"

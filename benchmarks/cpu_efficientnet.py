@@ -35,9 +35,9 @@ def steps(contender: str) -> dict[str, Callable[[], object]]:
     import keras
 
     if contender == "kitlib":
-        from kitlib.training.backbones.build import build_backbone
+        from kitlib.models.backbones import built_in
 
-        backbone = build_backbone("efficientnet_b0", SIZE)
+        backbone = built_in("efficientnet_b0").build(SIZE)
     else:
         backbone = keras.applications.EfficientNetB0(
             include_top=False, weights=None, input_shape=(SIZE, SIZE, 3), pooling="avg"

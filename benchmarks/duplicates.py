@@ -22,12 +22,12 @@ from PIL import Image
 
 from benchmarks import WORK
 from benchmarks.timing import timed
-from kitlib.data import duplicates
-from kitlib.data.audit import audit
-from kitlib.data.folds import make_folds
-from kitlib.data.manifest import Shard, checksum
-from kitlib.data.reading import read_table
-from kitlib.data.records import Records
+from kitlib.data.folds.splitting import make_folds
+from kitlib.data.records.index import Shard, checksum
+from kitlib.data.records.records import Records
+from kitlib.data.tables.reading import read_table
+from kitlib.leaks import duplicates
+from kitlib.leaks.report import audit
 
 SIZE = 128
 X, Y = np.meshgrid(*[np.linspace(-1, 1, 48, dtype="float32")] * 2)

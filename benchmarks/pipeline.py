@@ -12,13 +12,13 @@ from PIL import Image, ImageOps
 import kitlib as kit
 from benchmarks import REAL_DATA, WORK
 from benchmarks import reference_pipeline as reference
-from kitlib.runtime.mesh import Placement
-from kitlib.training.batches import TrainingBatches
-from kitlib.training.epoch import host_batches
-from kitlib.training.examples import ALL_ROWS, Examples
-from kitlib.training.images import RecordImages
-from kitlib.training.predictor import Predictor
-from kitlib.training.steps import PredictionStep
+from kitlib.engine.prediction import Predictor
+from kitlib.engine.step import PredictionStep
+from kitlib.hardware.mesh import Placement
+from kitlib.inputs.batches import TrainingBatches
+from kitlib.inputs.examples import ALL_ROWS, Examples
+from kitlib.inputs.pipeline import training_batches
+from kitlib.inputs.readers import RecordImages
 
 ROWS, REPLICAS, BATCH = 4096, 8, 256
 ROUNDS, SECONDS = 3, 4
@@ -51,7 +51,7 @@ def training(records: kit.Records, size: int) -> None:
     def kits(augment: str) -> Iterator[object]:
         config = kit.Config(backbone="tiny", size=size, augment=augment)
         plan = TrainingBatches(config, Examples(config, records), ALL_ROWS, REPLICAS)
-        return host_batches(plan, RecordImages([records]), {}, slice(0, BATCH), range(10**6))
+        return training_batches(plan, RecordImages([records]), {}, slice(0, BATCH), range(10**6))
 
     def decoding() -> Iterator[object]:
         tuned = reference.tf.data.AUTOTUNE

@@ -12,7 +12,7 @@ import warnings
 
 import kitlib as kit
 from benchmarks import WORK
-from kitlib.training.preflight import compiler
+from kitlib.runs.preflight import compiler
 
 TARGET = compiler.TARGETS["v5e-8"]
 SIZE, PER_CHIP = 256, 32

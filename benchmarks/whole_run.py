@@ -10,7 +10,7 @@ import numpy as np
 import kitlib as kit
 from benchmarks import WORK, ham10000
 from benchmarks import reference_pipeline as reference
-from kitlib.training.schedule import epoch_rates
+from kitlib.config.schedule import epoch_rates
 
 ROWS, TEST_ROWS = 2000, 500
 CONFIG = kit.Config.preset(
@@ -22,7 +22,7 @@ def plain_keras(folds: list[kit.Records], test: kit.Records) -> float:
     """A new model for each fold, `fit` with validation, the best epoch's weights, then 11 random views."""
     import keras
 
-    from kitlib.training.backbones.build import build_backbone
+    from kitlib.models.backbones import built_in
 
     size, batch = CONFIG.size, CONFIG.batch_size
 
@@ -38,7 +38,7 @@ def plain_keras(folds: list[kit.Records], test: kit.Records) -> float:
     for held_out in folds:
         keras.backend.clear_session()
         others = [fold for fold in folds if fold is not held_out]
-        layers = [keras.layers.Rescaling(255), build_backbone("tiny", size), keras.layers.Dense(1, "sigmoid")]
+        layers = [keras.layers.Rescaling(255), built_in("tiny").build(size), keras.layers.Dense(1, "sigmoid")]
         model = keras.Sequential([keras.Input((size, size, 3)), *layers])
         model.compile("adam", keras.losses.BinaryCrossentropy(label_smoothing=0.05), metrics=["AUC"])
         files = [file for fold in others for file in fold.files]

@@ -14,10 +14,10 @@ from PIL import Image
 
 from benchmarks import REAL_DATA, WORK
 from kitlib._optional import tensorflow
-from kitlib.data.images import Preprocessing, resize_image
-from kitlib.data.reading import read_table
-from kitlib.data.table import Table
-from kitlib.data.writer import write_records
+from kitlib.data.images.decoding import Preprocessing, resize_image
+from kitlib.data.records.writer import write_records
+from kitlib.data.tables.reading import read_table
+from kitlib.data.tables.table import Table
 
 PHOTOS = REAL_DATA / "siim2020" / "full_size"
 OUT = WORK / "write_records"

@@ -12,8 +12,8 @@ import psutil
 from PIL import Image
 
 from benchmarks import WORK
-from kitlib.data.reading import read_table
-from kitlib.data.writer import write_records
+from kitlib.data.records.writer import write_records
+from kitlib.data.tables.reading import read_table
 
 OUT = WORK / "writer_scaling"
 FEW, SIZE, PICTURES = 1_000, 256, 50

@@ -1,37 +1,39 @@
 """Image competitions on TPUs: table -> records -> batches -> run -> blend -> submission.
 
 The names in `__all__` are the public API. Everything else is private and may change.
-Importing kitlib loads neither TensorFlow, JAX nor Keras.
+The examples in `help()` use the names that the README's example leaves: `kit`, `data`, `table`, `train`,
+`test`, `config` and `run`. Importing kitlib loads neither TensorFlow, JAX nor Keras.
 """
-
-__version__ = "0.1.0"
 
 from kitlib import kaggle, plots
 from kitlib._errors import KitError, KitWarning
-from kitlib.data.audit import audit
-from kitlib.data.demo import demo_data
-from kitlib.data.folds import make_folds
-from kitlib.data.reading import read_table
-from kitlib.data.records import Records, open_records
-from kitlib.data.table import Table
-from kitlib.data.writer import write_records
+from kitlib._version import __version__
+from kitlib.config.augment import Augment
+from kitlib.config.recipe import Config
+from kitlib.data.demo.synthetic import demo_data
+from kitlib.data.folds.splitting import make_folds
+from kitlib.data.records.opening import open_records
+from kitlib.data.records.records import Records
+from kitlib.data.records.writer import write_records
+from kitlib.data.tables.reading import read_table
+from kitlib.data.tables.table import Table
+from kitlib.hardware.batch import steps_per_epoch
+from kitlib.hardware.devices import Hardware, setup
+from kitlib.inputs.external import External
+from kitlib.leaks.report import audit
 from kitlib.notebook.workspace import Workspace, workspace
-from kitlib.runtime.batch import steps_per_epoch
-from kitlib.runtime.hardware import Hardware, setup
-from kitlib.scoring.blend import Blend, blend
+from kitlib.runs.collection import list_runs, load_blend, merge_runs
+from kitlib.runs.cross_validation import cross_validate, fit_all
+from kitlib.runs.diagnosis import diagnose
+from kitlib.runs.own_model import dataset, predict
+from kitlib.runs.preflight.check import preflight
+from kitlib.runs.run import Run, load_run
+from kitlib.scoring.combining.blend import blend
+from kitlib.scoring.combining.combined import Blend, Stack
+from kitlib.scoring.combining.stack import stack
 from kitlib.scoring.compare import compare
-from kitlib.scoring.metrics import score
-from kitlib.scoring.stack import Stack, stack
 from kitlib.scoring.submission import write_submission
-from kitlib.training.augment.options import Augment
-from kitlib.training.config import Config
-from kitlib.training.cross_validation import cross_validate, fit_all
-from kitlib.training.diagnosis import diagnose
-from kitlib.training.external import External
-from kitlib.training.own_model import dataset, predict
-from kitlib.training.preflight.check import preflight
-from kitlib.training.run import Run, load_run
-from kitlib.training.runs import list_runs, load_blend, merge_runs
+from kitlib.tasks.metrics import score
 
 __all__ = [
     "Augment",

@@ -3,7 +3,7 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import islice, takewhile
 
 
@@ -34,8 +34,3 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     shown = ", ".join(str(item) for item in islice(rest, limit))
     hidden = sum(1 for _ in rest)
     return f"{shown} and {hidden:,} more" if hidden else shown
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if not any(value == choice for choice in choices):
-        raise KitError(f"{name}={value!r} is not valid. Choose from: {', '.join(map(repr, choices))}.")

@@ -1,17 +1,23 @@
-"""Writing files so that a reader sees the old content or the new, and never a part."""
+"""Writing so that a reader sees the old content or the new, locking a folder, and JSON with a version."""
 
 import errno
+import fcntl
+import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from kitlib._errors import KitError
 
 PathLike = str | os.PathLike[str]
-PARTIAL = ".partial"
+PARTIAL, LOCK = ".partial", ".lock"
+PACKAGE = Path(__file__).resolve().parent
+T = TypeVar("T")
 
 
 @contextmanager
@@ -47,26 +53,73 @@ def atomic(path: PathLike) -> Iterator[Path]:
             partial.unlink()
 
 
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_json(path: PathLike, kind: str, version: int, content: Mapping[str, Any]) -> None:
     """Store `content` under the name and version of its format."""
-    with atomic(path) as partial:
-        document = {"format": f"kitlib.{kind}", "version": version, **content}
-        partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    write_bytes(path, json_bytes(kind, version, content))
 
 
-def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    """Read what `write_json` stored, in format `version` or an older one."""
+def json_bytes(kind: str, version: int, content: Mapping[str, Any]) -> bytes:
+    return (json.dumps({"format": f"kitlib.{kind}", "version": version, **content}, indent=1) + "\n").encode()
+
+
+def read_json(
+    path: PathLike,
+    kind: str,
+    version: int,
+    parse: Callable[[dict[str, Any]], T],
+    remedy: str = "Restore it from a copy, or make it again.",
+) -> T:
+    """What `parse` makes of a file that `write_json` stored, in format `version` or an older one."""
     try:
         document = json.loads(Path(path).read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
-        raise KitError(
-            f"'{path}' cannot be read ({error}). Restore it from a copy, or make it again."
-        ) from error
+        raise KitError(f"'{path}' cannot be read ({error}). {remedy}") from error
     if not isinstance(document, dict) or document.get("format") != f"kitlib.{kind}":
         raise KitError(f"'{path}' is not a kitlib {kind} file. Check the path.")
-    if not isinstance(document.get("version"), int) or document["version"] > version:
-        raise KitError(
-            f"'{path}' has {kind} format {document.get('version')!r}, and this kitlib reads up to {version}. "
-            "Use a newer kitlib."
-        )
-    return document
+    check_version(document.get("version"), version, f"'{path}' has {kind}")
+    try:
+        return parse(document)
+    except (LookupError, TypeError, ValueError, AttributeError, zlib.error) as error:
+        raise KitError(f"'{path}' is damaged ({error!r}). {remedy}") from error
+
+
+def check_version(found: object, newest: int, whose: str) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise KitError(f"{whose} format {found!r}, and this kitlib reads up to {newest}. Use a newer kitlib.")
+
+
+def lock(folder: Path) -> IO[str]:
+    """Be the folder's one writer until the returned file is closed.
+
+    The lock belongs to the process and not to the file, so a dead machine or a copied folder holds none.
+    """
+    with explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            return _hold(folder / LOCK, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+        # Some mounted drives have no locks. This still keeps out the machine's other notebooks.
+        name = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+        return _hold(Path(tempfile.gettempdir()) / f"kitlib-{name}.lock", folder)
+
+
+def _hold(path: Path, folder: Path) -> IO[str]:
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        file.close()
+        if isinstance(error, BlockingIOError):
+            raise KitError(
+                f"Another running process is writing to '{folder}'. Wait for it, stop it, or choose another "
+                "`out`."
+            ) from None
+        raise
+    return file

@@ -7,7 +7,7 @@ from contextlib import chdir
 import pytest
 
 import kitlib as kit
-from tests.training.support import ROOT
+from tests.support import ROOT
 
 README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 

@@ -1,4 +1,3 @@
-import ast
 import sys
 import tomllib
 
@@ -6,7 +5,7 @@ import pytest
 
 import kitlib as kit
 from kitlib import _optional
-from tests.training.support import ROOT, painted, python, rows, table_of
+from tests.support import ROOT, painted, python, rows, table_of
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -23,17 +22,6 @@ def test_requirements_are_the_dependencies_and_the_extra_local():
 def test_importing_loads_nothing_heavy():
     loaded = set(python("-c", "import sys, kitlib; print(*sys.modules)").split())
     assert not loaded & {"tensorflow", "jax", "keras", "kaggle", "sklearn", "matplotlib.pyplot"}
-
-
-@pytest.mark.parametrize("package", ["runtime", "data", "scoring"])
-def test_only_training_imports_training(package):
-    for file in (ROOT / "kitlib" / package).rglob("*.py"):
-        imports = [
-            node
-            for node in ast.walk(ast.parse(file.read_text()))
-            if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        assert not [line for line in map(ast.unparse, imports) if "kitlib.training" in line], file
 
 
 def test_a_missing_package_gives_its_install_command(monkeypatch):

@@ -1,11 +1,10 @@
 """Generate notebooks/kitlib_standalone.ipynb: the four notebooks in one, with kitlib inside."""
 
-import argparse
 import json
-import sys
 
-from kitlib.runtime.embed import embed
+from kitlib.kaggle.embed import embed
 from tools import notebook_files as files
+from tools.generated import renew
 
 NAME = "kitlib_standalone"
 _ONCE = ("bootstrap", "parameters", "separate")
@@ -46,15 +45,7 @@ def _lines(text: str) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="change nothing, and fail if it is not current")
-    check = parser.parse_args().check
-    path, content = files.NOTEBOOKS / f"{NAME}.ipynb", generate().encode()
-    if not check:
-        path.write_bytes(content)
-        print(f"Wrote {path} ({len(content):,} bytes)")
-    elif not path.is_file() or path.read_bytes() != content:
-        sys.exit(f"{path.name} is not current. Run: python -m tools.standalone")
+    renew(files.NOTEBOOKS / f"{NAME}.ipynb", generate(), "standalone")
 
 
 if __name__ == "__main__":

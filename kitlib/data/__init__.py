@@ -1,1 +1,1 @@
-"""Tables, folds, images, records and the audit."""
+"""Tables, folds, images, records and the synthetic demo data."""

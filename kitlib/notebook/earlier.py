@@ -6,6 +6,7 @@ The work on one data set is a folder of folds.json, records/<size>/{train,test} 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 
 import pandas as pd
@@ -13,14 +14,15 @@ import pandas as pd
 from kitlib._errors import KitError, warn
 from kitlib._files import read_json, write_json
 from kitlib.data.ids import bare_ids
-from kitlib.data.manifest import MANIFEST, UNFINISHED, Manifest, has_manifest
-from kitlib.data.records import open_records
-from kitlib.data.table import FOLD, Table, fold_numbers
+from kitlib.data.records.index import MANIFEST, UNFINISHED, RecordIndex, has_manifest
+from kitlib.data.records.opening import open_records
+from kitlib.data.records.records import stored_images
+from kitlib.data.tables.table import FOLD, Table, fold_numbers
 from kitlib.notebook.layouts import record_files
 from kitlib.notebook.places import subfolders
-from kitlib.training.run import Run
-from kitlib.training.runs import merge_runs
-from kitlib.training.store.folder import RunFolder
+from kitlib.runs.collection import merge_runs
+from kitlib.runs.run import Run, why_unscored, without_test
+from kitlib.store.folder import RunFolder
 
 FOLDS = "folds.json"
 _VERSION = 1
@@ -59,13 +61,15 @@ def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:
     """The pair in this folder, if there is one, and some of its test ids."""
     train, test = folder / "train", folder / "test"
     if all(has_manifest(part) and not os.path.exists(part / UNFINISHED) for part in (train, test)):
-        manifest = Manifest.load(test / MANIFEST)
+        manifest = RecordIndex.load(test / MANIFEST)
         ids = [id for shard in manifest.shards for id in shard.ids]
         return RecordPair(folder, manifest.preprocessing.size, train, test), ids
     train_files, test_files = (record_files(folder, part) for part in ("train", "test"))
     if train_files and test_files:
         first = open_records(test_files[0])
-        return RecordPair(folder, first._preprocessing.size, train_files, test_files), list(first.ids)
+        return RecordPair(folder, stored_images(first).preprocessing.size, train_files, test_files), list(
+            first.ids
+        )
     return None, []
 
 
@@ -78,14 +82,14 @@ def with_saved_folds(table: Table, bases: Sequence[Path]) -> tuple[Table, Path] 
     """The table with the first saved folds that cover it, and their file."""
     found = []
     for file in (base / FOLDS for base in bases):
-        if os.path.isfile(file) and (stored := read_json(file, "folds", _VERSION))["roles"] == _roles(table):
-            folds = pd.Series(table.ids).map(stored["folds"])
-            if folds.notna().all():
-                found.append((folds.astype("int64").to_numpy(), file))
-            elif folds.notna().any():
-                warn(
-                    f"The folds in '{file}' lack {folds.isna().sum():,} rows of the table, and are not used."
-                )
+        if not os.path.isfile(file):
+            continue
+        roles, by_id = read_json(file, "folds", _VERSION, itemgetter("roles", "folds"))
+        folds = pd.Series(table.ids).map(by_id if roles == _roles(table) else {})
+        if folds.notna().all():
+            found.append((folds.astype("int64").to_numpy(), file))
+        elif folds.notna().any():
+            warn(f"The folds in '{file}' lack {folds.isna().sum():,} rows of the table, and are not used.")
     if not found:
         return None
     (folds, file), *others = found
@@ -118,10 +122,8 @@ def complete_runs(folders: Sequence[Path], out: Path) -> list[Run]:
                 run = merge_runs([part for part in parts if part.path != out / name], out / name)
             except KitError as error:
                 warn(f"The parts of '{name}' could not be merged. {error}")
-        if not run.complete:
-            print(f"Left out: {run._what_is_left()}")
-        elif not run._has_folds:
-            print(f"Left out: '{name}' is a fit on all rows, with no out-of-fold predictions to blend.")
+        if reason := why_unscored(run):
+            print(f"Left out: {reason}")
         else:
             runs.append(run)
     return runs
@@ -131,7 +133,6 @@ def predicts(predictions: pd.DataFrame, test: Table) -> bool:
     return set(bare_ids(predictions.iloc[:, 0])) == set(bare_ids(test.ids))
 
 
-def forget_other_test(run: Run, test: Table) -> None:
+def for_test(run: Run, test: Table) -> Run:
     """A code competition swaps the test set, and a stack must not line up the stub's rows with it."""
-    if (stored := run.test) is not None and not predicts(stored, test):
-        run._manifest = replace(run._manifest, test_id=None)
+    return run if (stored := run.test) is None or predicts(stored, test) else without_test(run)

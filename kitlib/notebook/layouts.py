@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kitlib._errors import KitError, some
-from kitlib.data.foreign import HEADER
 from kitlib.data.limits import MAX_RECORD_BYTES
-from kitlib.data.table_files import read_frame
+from kitlib.data.records.foreign import HEADER
+from kitlib.data.tables.parsing import read_frame
 from kitlib.notebook.places import entries, subfolders
 
 SYNTHETIC, SIIM, ISIC_2024 = "synthetic", "siim-isic-2020", "isic-2024"

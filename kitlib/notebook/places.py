@@ -8,12 +8,11 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from kitlib._arguments import local_path
 from kitlib._errors import KitError
-from kitlib._files import PathLike
+from kitlib._files import PACKAGE, PathLike
 from kitlib._optional import require
-from kitlib.data.arguments import local_path
-from kitlib.runtime import machine
-from kitlib.runtime.embed import PACKAGE
+from kitlib.hardware import machine
 
 DRIVE = Path("/content/drive")
 _MOST_ENTRIES = 2000

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from kitlib.hardware import machine
 from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC
-from kitlib.runtime import machine
 
 _SIZES = {SYNTHETIC: 64, SIIM: 384, ISIC_2024: 128}
 _SMALL, _LARGEST = 256, 512

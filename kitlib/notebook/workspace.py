@@ -8,25 +8,27 @@ from typing import Any
 import pandas as pd
 
 from kitlib import kaggle
+from kitlib._arguments import check_choice, local_path, whole_number
 from kitlib._display import Report
-from kitlib._errors import KitError, check_choice, some
+from kitlib._errors import KitError, some
 from kitlib._files import PathLike
-from kitlib.data.arguments import local_path, whole_number
-from kitlib.data.demo import demo_data
-from kitlib.data.folds import check_folds, make_folds
-from kitlib.data.reading import read_table
-from kitlib.data.records import Records, open_records
-from kitlib.data.table import FOLD, Table, fold_numbers
-from kitlib.data.writer import write_records
+from kitlib.config.recipe import Config, source_size
+from kitlib.data.demo.synthetic import demo_data
+from kitlib.data.folds.splitting import check_folds, make_folds
+from kitlib.data.records.opening import open_records
+from kitlib.data.records.records import Records
+from kitlib.data.records.writer import write_records
+from kitlib.data.tables.reading import read_table
+from kitlib.data.tables.table import FOLD, Table, fold_numbers
+from kitlib.hardware import devices as hardware
+from kitlib.hardware import machine
+from kitlib.hardware.clock import duration
 from kitlib.notebook import earlier, layouts, places, recipes
 from kitlib.notebook.layouts import SYNTHETIC, Layout
-from kitlib.runtime import hardware, machine
-from kitlib.scoring.combined import Combined
+from kitlib.runs.cross_validation import cross_validate
+from kitlib.runs.run import Run
+from kitlib.scoring.combining.combined import Combined
 from kitlib.scoring.submission import write_submission
-from kitlib.training.budget import duration
-from kitlib.training.config import Config
-from kitlib.training.cross_validation import cross_validate
-from kitlib.training.run import Run
 
 _DOWNLOAD = "kaggle:"
 _TITLES = {
@@ -46,6 +48,12 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
         work: "auto", a folder, or on Colab "drive".
         layout: For data that is not recognised: the columns `id`, `target` and `group`, the `positive` label,
             and the paths `train`, `test`, `sample`, `train_images` and `test_images`, from the data's folder.
+
+    Returns:
+        The Workspace.
+
+    >>> kit.workspace(data, "work").folder.name
+    'synthetic'
     """
     for name in layout:
         check_choice("A key of LAYOUT", name, layouts.SETTINGS)
@@ -84,6 +92,10 @@ class Workspace(Report):
     """Made by `workspace`. `folder` holds the folds, records and runs of this data set.
 
     `train_images` and `test_images` are None where the data comes as records alone.
+
+    >>> space = kit.workspace(data, "work")
+    >>> space.train.target, space.test.target
+    ('target', None)
     """
 
     def __init__(self, layout: Layout, root: Path, inputs: Sequence[Path]) -> None:
@@ -111,9 +123,18 @@ class Workspace(Report):
     def setup(
         self, require: str | None = "auto", simulate: int | None = None, cores_per_replica: int = 1
     ) -> hardware.Hardware:
-        """`kit.setup`, where require="auto" refuses a plain CPU for real data.
+        """`kit.setup`, with defaults that suit the data.
 
-        With neither a TPU nor a GPU, the demo simulates 8 replicas.
+        Args:
+            require: "auto" refuses a plain CPU for real data. Otherwise as for `kit.setup`.
+            simulate: As for `kit.setup`. With neither a TPU nor a GPU, the demo simulates 8 replicas.
+            cores_per_replica: As for `kit.setup`.
+
+        Returns:
+            The Hardware.
+
+        >>> hardware = kit.workspace(data, "work").setup(simulate=8)
+        local: 8 simulated CPU devices, float32, REPLICAS = 8
         """
         check_choice("require", require, ("auto", None, "tpu", "gpu", "cpu"))
         demo, accelerated = self._layout.name == SYNTHETIC, machine.tpu_chips() or machine.has_nvidia_gpu()
@@ -121,7 +142,7 @@ class Workspace(Report):
             simulate = _DEMO_REPLICAS
         found = hardware.setup(None if require == "auto" else require, simulate, cores_per_replica)
         if require == "auto" and found.accelerator == "cpu" and not (demo or simulate):
-            choose = "" if found.platform == "local" else f"{hardware._WHERE_TO_CHOOSE[found.platform]} "
+            choose = "" if found.platform == "local" else f"{hardware.WHERE_TO_CHOOSE[found.platform]} "
             raise KitError(
                 "There is no TPU or GPU here, and a real recipe would take days on a CPU. "
                 f'{choose}To use the CPU on purpose, set REQUIRE = "cpu".'
@@ -129,7 +150,17 @@ class Workspace(Report):
         return found
 
     def recipe(self, **changes: Any) -> Config:
-        """A Config that suits this data and the records that exist, with any settings changed."""
+        """A recipe that suits this data and the records that exist.
+
+        Args:
+            changes: Settings to change in it. `preset` starts from that preset instead.
+
+        Returns:
+            The Config.
+
+        >>> kit.workspace(data, "work").recipe(epochs=3).backbone
+        'tiny'
+        """
         size = whole_number("size", changes["size"], 1) if "size" in changes else self._default_size()
         if "preset" in changes:
             return Config.preset(changes.pop("preset"), **changes)
@@ -138,13 +169,22 @@ class Workspace(Report):
     def records(
         self, size: int | Config | None = None, *, refresh: bool = False, **options: Any
     ) -> tuple[Records, Records]:
-        """The training records with their folds, and the test records: found if they can be, else written.
+        """The records of this data: found if they can be, and else written.
 
-        `size` is in pixels, or the Config to train. `options` go to `write_records`, and `refresh` brings
-        records that were written here up to date with those options and with the images.
+        Args:
+            size: Their side in pixels, or the Config to train. By default, what suits the data.
+            refresh: Bring records that were written here up to date with `options` and with the images.
+            options: For `write_records`.
+
+        Returns:
+            The training records with their folds, and the test records.
+
+        >>> train, test = kit.workspace(data, "work").records(16)
+        >>> "fold" in train.table.frame
+        True
         """
         if isinstance(size, Config):
-            size = size._source_size
+            size = source_size(size)
         size = self._default_size() if size is None else whole_number("size", size, 1)
         out = self.folder / "records" / str(size)
         found = earlier.find_records(self._bases, self.test)
@@ -167,19 +207,48 @@ class Workspace(Report):
         return train, test
 
     def keep_folds(self, table: Table) -> None:
-        """Store the table's folds, for `records` to give in this notebook and in later ones."""
+        """Store folds, for `records` to give in this notebook and in later ones.
+
+        Args:
+            table: The training table, with its `fold` column.
+
+        >>> space = kit.workspace(data, "work")
+        >>> space.keep_folds(kit.make_folds(space.train, k=3))
+        """
         check_folds(table)
         earlier.save_folds(table, self.folder)
 
     def attached(self, name: str) -> list[Path]:
-        """The attached earlier outputs of the run `name`, for `cross_validate`'s `resume_from`."""
+        """Find earlier outputs of a run among the attached inputs.
+
+        Args:
+            name: The run's name.
+
+        Returns:
+            Their folders, for `cross_validate`'s `resume_from`.
+
+        >>> kit.workspace(data, "work").attached("baseline")
+        []
+        """
         found = [folder for folder in earlier.run_folders(self._bases[1:]) if folder.name == name]
         for folder in found:
             print(f"Going on from '{folder}'.")
         return found
 
     def runs(self, names: Sequence[str] | None = None) -> list[Run]:
-        """The complete runs, here and attached: all, or those of these `names`. Parts of one are merged."""
+        """The complete runs, here and attached. Parts of one are merged.
+
+        Args:
+            names: Only these. By default, all.
+
+        Returns:
+            The runs. One that cannot be blended is named and left out.
+
+        >>> space = kit.workspace(data, "work")
+        >>> _ = kit.merge_runs([run], space.folder / "runs" / "baseline")
+        >>> [one.name for one in space.runs()]
+        ['baseline']
+        """
         folders = earlier.run_folders(self._bases)
         if not folders and not names and self._layout.name == SYNTHETIC:
             print("There is no run yet, so the demo trains one on the synthetic data.")
@@ -194,9 +263,7 @@ class Workspace(Report):
                 "Run notebook 03 first, and on Kaggle attach its output to this notebook."
             )
         runs = earlier.complete_runs([one for one in folders if one.name in wanted], self.folder / "runs")
-        for run in runs:
-            earlier.forget_other_test(run, self.test)
-        return runs
+        return [earlier.for_test(run, self.test) for run in runs]
 
     def predict(
         self,
@@ -207,10 +274,18 @@ class Workspace(Report):
         tta: int | None = None,
         on_bad: str = "fill",
     ) -> pd.DataFrame:
-        """A run's or a blend's predictions for the test table.
+        """Predictions for the test table. Those made in training serve, if they cover it.
 
-        Those made in training serve if they cover it and nothing else is asked for. Otherwise the images are
-        read, after a projection of the time for `hidden_rows`, which a known code competition has by default.
+        Args:
+            model: A run, a blend or a stack.
+            hidden_rows: Project the time for this many images first. A known code competition has a default.
+            folds, tta, on_bad: As for `Run.predict`.
+
+        Returns:
+            The id and the predictions.
+
+        >>> list(kit.workspace(data, "work").predict(run))
+        ['image_name', 'pred']
         """
         check_choice("on_bad", on_bad, ("raise", "fill"))
         hidden_rows = self._layout.hidden_rows if hidden_rows is None else hidden_rows
@@ -227,7 +302,17 @@ class Workspace(Report):
         return model.predict(source, images, folds=folds, tta=tta, on_bad=on_bad)
 
     def write_submission(self, predictions: pd.DataFrame, *, classes: Sequence[object] | None = None) -> Path:
-        """Write submission.csv where Kaggle looks for it, in the shape of the data's sample."""
+        """Write submission.csv where Kaggle looks for it, in the shape of the data's sample.
+
+        Args:
+            predictions, classes: As for `kit.write_submission`.
+
+        Returns:
+            The path of the file.
+
+        >>> path = kit.workspace(data, "work").write_submission(run.test)  # doctest: +ELLIPSIS
+        Wrote 24 rows ...submission.csv
+        """
         layout, sample = self._layout, self._layout.sample
         if sample is None:
             targets = [layout.target] if isinstance(layout.target, str) else layout.target or ()

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import whole_number
 from kitlib._errors import KitError, warn
-from kitlib.data.arguments import whole_number
-from kitlib.data.audit import Audit
-from kitlib.data.images import decode_image
-from kitlib.data.records import Records
-from kitlib.data.sources import Images, ImageSource, open_images
-from kitlib.data.table import Table, check_table, fold_numbers, group_keys, label_matrix, take
+from kitlib.data.images.decoding import decode_image
+from kitlib.data.images.sources import Images, ImageSource, open_images
+from kitlib.data.records.records import Records, stored_images
+from kitlib.data.tables.table import Table, check_table, fold_numbers, group_keys, label_matrix, take
+from kitlib.leaks.report import Audit
 from kitlib.plots._style import BLUE, GREEN, ORANGE, new_figure, picture_grid, plain
 
 if TYPE_CHECKING:
@@ -26,13 +26,25 @@ _SYNTHETIC_ID = "SYNTH_"
 def samples(
     table: Table | Records, images: Images | None = None, *, count: int = 12, seed: int = 0
 ) -> "Figure":
-    """Pictures from Records, or from a table's `images`. The classes take turns, so that a rare one shows."""
+    """Some of the pictures. The classes take turns, so that a rare one shows.
+
+    Args:
+        table: Records, or a Table.
+        images: For a Table, where its images are.
+        count: How many to show.
+        seed: Another seed shows others.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.samples(train, count=6)
+    """
     records, table = (table, table.table) if isinstance(table, Records) else (None, check_table(table))
     rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
     title = f"{len(rows)} of {len(table):,} {pictures_of(table)}"
     if records is not None and images is None:
-        pictures = [decode_image(data) for data in records._read(rows)]
-        title += f", stored at {records._preprocessing.size} px"
+        pictures = [decode_image(data) for data in stored_images(records).read(rows)]
+        title += f", stored at {stored_images(records).preprocessing.size} px"
     elif records is None and images is not None:
         with open_images(images, take(table, rows)) as source:
             pictures = [_thumbnail(source, id) for id in table.ids[rows]]
@@ -43,7 +55,16 @@ def samples(
 
 
 def folds(table: Table) -> "Figure":
-    """Each fold's rows, groups and positives. With several classes, each class's share of each fold."""
+    """Each fold's rows, groups and positives. With several classes, each class's share of each fold.
+
+    Args:
+        table: A table with folds.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.folds(table)
+    """
     numbers = fold_numbers(check_table(table))
     counts = {"Rows": pd.Series(numbers).groupby(numbers).size()}
     if table.group is not None:
@@ -79,9 +100,17 @@ def duplicates(
     *,
     count: int = 6,
 ) -> "Figure":
-    """The audit's pairs of duplicates side by side, from the records that it was given.
+    """Pairs of duplicates side by side: first leaks, then conflicting labels, then the least alike.
 
-    Pairs that cross folds or sets come first, then those whose labels conflict, then the least alike.
+    Args:
+        report: What `audit` returned.
+        train, test, external: The records that it was given.
+        count: How many pairs to show.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.duplicates(kit.audit(train), train)
     """
     if not isinstance(report, Audit):
         raise KitError(f"duplicates plots what audit(...) returns, not a {type(report).__name__}.")
@@ -132,7 +161,7 @@ def _labels(table: Table, rows: np.ndarray) -> list[str]:
 def _picture(records: Records | None, name: str, id: str) -> Any:
     if not isinstance(records, Records) or id not in records.ids:
         raise KitError(f"{id} is not in the records given for '{name}'. Pass the same records as to audit.")
-    return decode_image(records._read(np.flatnonzero(records.ids == id))[0])
+    return decode_image(stored_images(records).read(np.flatnonzero(records.ids == id))[0])
 
 
 def _thumbnail(source: ImageSource, id: str) -> Any:

@@ -4,19 +4,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kitlib._arguments import whole_number
 from kitlib._errors import KitError
-from kitlib.data.arguments import whole_number
 from kitlib.data.ids import bare_ids
-from kitlib.data.images import decode_image
-from kitlib.data.records import Records, check_records
-from kitlib.data.table import FOLD, Table
+from kitlib.data.images.decoding import decode_image
+from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.data.tables.table import FOLD, Table, task_of
 from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
-from kitlib.scoring import report
-from kitlib.scoring.blend import Blend
+from kitlib.scoring import intervals
+from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.ensemble import ranks
 from kitlib.scoring.members import MemberLike, Members
-from kitlib.scoring.metrics import MIN_TPR, TITLES, has_both_classes, score_matrix
 from kitlib.scoring.pool import Pool, line_up
+from kitlib.tasks.metrics import MIN_TPR, TITLES, has_both_classes, score, score_matrix
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,12 +25,22 @@ _MOST_NAMED = 12
 
 
 def roc(member: MemberLike, table: Table | None = None) -> "Figure":
-    """The pooled out-of-fold ROC curve, with the pAUC region shaded. Several classes get a curve each."""
+    """The pooled out-of-fold ROC curve, with the pAUC region shaded. Several classes get a curve each.
+
+    Args:
+        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        table: Labels and groups, for files that lack them.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.roc(run)
+    """
     from sklearn.metrics import roc_curve
 
     pool = line_up([member], table)
     y, pred, binary = pool.y > 0.5, pool.predictions[0], pool.table.task == "binary"
-    auc, pauc = (score_matrix(y, pred, metric, pool.table.task) for metric in MIN_TPR)
+    auc, pauc = (score_matrix(y, pred, metric, task_of(pool.table)) for metric in MIN_TPR)
     columns, floor = np.flatnonzero(has_both_classes(y)), MIN_TPR["pauc"]
     named = not binary and len(columns) <= _MOST_NAMED
     figure, (axis,) = new_figure(8.5 if named else 5.6, 5.2)
@@ -39,7 +49,7 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     for place, column in enumerate(columns):
         fpr, tpr, _ = roc_curve(y[:, column], pred[:, column])
         if named:
-            area = score_matrix(y[:, column], pred[:, column], "auc", "binary")
+            area = score(y[:, column], pred[:, column])
             label = f"{area:.4f}  {plain(pool.table.classes[column], 26)}"
             axis.plot(fpr, tpr, label=label, linestyle="-" if place < 10 else "--")
         else:
@@ -59,24 +69,35 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
 
 
 def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str | None = None) -> "Figure":
-    """The score of each fold and of all rows together, with 95% intervals."""
+    """The score of each fold and of all rows together, with 95% intervals.
+
+    Args:
+        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        table: Labels and groups, for files that lack them.
+        metric: By default, the member's own.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.fold_scores(run)
+    """
     pool = line_up([member], table, metric)
     if FOLD not in pool.table.frame:
         raise KitError(
             f"'{pool.members[0].name}' has no 'fold' column. Add one, or pass a table that has it."
         )
     oof = pool.members[0].pred.reset_index(drop=True).assign(**{pool.table.id: pool.table.ids})
-    scores = report.fold_scores(pool.table, oof, pool.metric)
+    scores = intervals.fold_scores(pool.table, oof, pool.metric)
     figure, (axis,) = new_figure(8, 1.3 + 0.36 * len(scores))
     labels = []
-    for place, (fold, _, score, low, high) in enumerate(scores.itertuples(index=False)):
-        pooled = fold in (report.POOLED, report.RANKED)
+    for place, (fold, _, value, low, high) in enumerate(scores.itertuples(index=False)):
+        pooled = fold in (intervals.POOLED, intervals.RANKED)
         labels.append(fold if pooled else f"fold {fold}")
         axis.plot([low, high], [place, place], color=ORANGE if pooled else BLUE)
-        axis.plot(score, place, "o", color=ORANGE if pooled else BLUE)
-        if fold == report.POOLED:
-            axis.axvline(score, color=GREY, linestyle=":", linewidth=1)
-        text = "one class" if np.isnan(score) else f"{score:.4f}"
+        axis.plot(value, place, "o", color=ORANGE if pooled else BLUE)
+        if fold == intervals.POOLED:
+            axis.axvline(value, color=GREY, linestyle=":", linewidth=1)
+        text = "one class" if np.isnan(value) else f"{value:.4f}"
         axis.text(1.02, place, text, transform=axis.get_yaxis_transform(), va="center")
     axis.set_yticks(range(len(labels)), labels)
     unit = "rows" if pool.table.group is None else plain(pool.table.group, 20)
@@ -86,7 +107,17 @@ def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str |
 
 
 def correlation(members: Members, table: Table | None = None) -> "Figure":
-    """The rank correlation of the members' out-of-fold predictions. Unlike members blend best."""
+    """The rank correlation of the members' out-of-fold predictions. Unlike members blend best.
+
+    Args:
+        members: As for `blend`.
+        table: Labels and groups, for files that lack them.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.correlation([run, run])
+    """
     pool = line_up(members, table, "auc", allow_missing_ids=True)
     n, names = len(pool.members), [plain(member.name, 26) for member in pool.members]
     ranked = [
@@ -109,7 +140,16 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
 
 
 def weights(blend: Blend) -> "Figure":
-    """The blend's weights, and as dots those chosen without each fold, which show how settled they are."""
+    """A blend's weights, and as dots those chosen without each fold, which show how settled they are.
+
+    Args:
+        blend: What `blend` returned.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.weights(kit.blend([run]))
+    """
     if not isinstance(blend, Blend):
         raise KitError(f"weights plots a Blend, not a {type(blend).__name__}. Pass what blend(...) returns.")
     final = blend.weights.sort_values(ascending=False, kind="stable")
@@ -130,9 +170,20 @@ def weights(blend: Blend) -> "Figure":
 def mistakes(
     member: MemberLike, records: Records, table: Table | None = None, *, count: int = 12
 ) -> "Figure":
-    """The pictures that the member gets most wrong out of fold, read from the training `records`.
+    """The pictures that a member gets most wrong out of fold.
 
     For a binary target, half are the lowest-scored positives and half the highest-scored negatives.
+
+    Args:
+        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        records: The training records.
+        table: Labels and groups, for files that lack them.
+        count: How many to show.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.mistakes(run, train, count=4)
     """
     records, count = check_records(records), whole_number("count", count, 1)
     pool = line_up([member], table)
@@ -143,7 +194,7 @@ def mistakes(
             f"These records hold no image that '{pool.members[0].name}' scored. Pass the training records."
         )
     rows = _worst(pool, np.flatnonzero(places >= 0), count)
-    pictures = [decode_image(data) for data in records._read(places[rows].tolist())]
+    pictures = [decode_image(data) for data in stored_images(records).read(places[rows].tolist())]
     captions = [f"{pool.table.ids[row]}\n{_caption(pool, row)}" for row in rows]
     return picture_grid(pictures, captions, f"Worst out-of-fold predictions: {pool.members[0].name}")
 

@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import whole_number
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
-from kitlib.data.arguments import whole_number
-from kitlib.data.images import decode_image
-from kitlib.data.records import Records, check_records
+from kitlib.config.recipe import Config, check_config
+from kitlib.config.schedule import epoch_rates
+from kitlib.data.images.decoding import decode_image
+from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.hardware.devices import current
+from kitlib.inputs.augmentation import effects
+from kitlib.inputs.batches import TrainingBatches, training_draws
+from kitlib.inputs.examples import Examples, fold_name
+from kitlib.inputs.keys import key
+from kitlib.inputs.pipeline import iterate, training_images
+from kitlib.inputs.readers import RecordImages
 from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
 from kitlib.plots.data import pictures_of, sample_rows
-from kitlib.runtime.hardware import current
-from kitlib.scoring.metrics import TITLES
-from kitlib.training.augment import effects
-from kitlib.training.batches import TrainingBatches, training_draws
-from kitlib.training.config import Config, check_config
-from kitlib.training.examples import Examples, fold_name
-from kitlib.training.images import RecordImages
-from kitlib.training.keys import key
-from kitlib.training.pipeline import Pipeline
-from kitlib.training.run import Run
-from kitlib.training.schedule import epoch_rates
+from kitlib.runs.run import Run
+from kitlib.tasks.metrics import TITLES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,32 +38,31 @@ _STAGES = {
 }
 
 
-class _ChosenBatch(TrainingBatches):
-    """One batch of given rows, for the pipeline that training itself uses."""
-
-    def __init__(self, rows: np.ndarray, seed: int) -> None:
-        self._rows, self._seed = rows, seed
-
-    def rows(self, step: int) -> np.ndarray:
-        return self._rows
-
-    def keys(self, step: int) -> np.ndarray:
-        return key(self._seed, np.arange(len(self._rows)))
-
-
 def augmentations(config: Config, records: Records, *, count: int = 3, seed: int = 0) -> "Figure":
-    """`count` pictures, each as it is stored and as the model could see it in five epochs."""
+    """Pictures as they are stored, and as the model could see each in five epochs.
+
+    Args:
+        config: The recipe.
+        records: Where the pictures come from.
+        count: How many pictures.
+        seed: Another seed shows other pictures and draws.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.augmentations(config, train, count=1)
+    """
     check_config(config)
     table = check_records(records).table
     rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
-    batch = _ChosenBatch(np.tile(rows, _DRAWS), seed)  # Tiled, so that mixup meets another picture.
-    pipeline = Pipeline(config, RecordImages([records], cache=False), slice(0, len(rows) * _DRAWS))
-    (warped,) = pipeline.iterate(
-        pipeline.training(batch, tensorflow().data.Dataset.range(1)), batch.rows, range(1)
-    )
-    seen = np.rint(effects.apply(warped, training_draws(config, batch.keys(0))[0])).astype(np.uint8)
+    tiled = np.tile(rows, _DRAWS)  # So that mixup meets another picture.
+    keys, images = key(seed, np.arange(len(tiled))), RecordImages([records], cache=False)
+    once = tensorflow().data.Dataset.range(1)
+    dataset = training_images(config, images, slice(0, len(tiled)), once, lambda _: tiled, lambda _: keys)
+    (warped,) = iterate(dataset, images, lambda _: tiled, range(1))
+    seen = np.rint(effects.apply(warped, training_draws(config, keys)[0])).astype(np.uint8)
     pictures, captions = [], []
-    for place, data in enumerate(records._read(rows)):
+    for place, data in enumerate(stored_images(records).read(rows)):
         pictures += [decode_image(data), *seen[place :: len(rows)]]
         captions += [table.ids[rows[place]], *(f"draw {number + 1}" for number in range(_DRAWS))]
     title = f"Stored {pictures_of(table)}, and five augmented draws of each"
@@ -71,9 +70,19 @@ def augmentations(config: Config, records: Records, *, count: int = 3, seed: int
 
 
 def schedule(config: Config, train: Records, *, replicas: int | None = None) -> "Figure":
-    """The learning rate of each step of the first fold, by default on this machine's replicas.
+    """The learning rate of each step of the first fold.
 
     The cuts of schedule="plateau" depend on the validation, so only `history` can show them.
+
+    Args:
+        config: The recipe.
+        train: The training records, which set the number of steps.
+        replicas: By default, this machine's.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.schedule(config, train, replicas=8)
     """
     check_config(config)
     examples = Examples(config, train)
@@ -96,7 +105,16 @@ def schedule(config: Config, train: Records, *, replicas: int | None = None) -> 
 
 
 def history(run: Run) -> "Figure":
-    """Each fold's losses, validation score and learning rate by epoch, also while the run is not complete."""
+    """Each fold's losses, validation score and learning rate by epoch.
+
+    Args:
+        run: A run, complete or not.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.history(run)
+    """
     if not isinstance(run, Run):
         raise KitError(f"history plots a Run, not a {type(run).__name__}. Pass what cross_validate returns.")
     panels = {
@@ -123,7 +141,16 @@ def history(run: Run) -> "Figure":
 
 
 def diagnosis(speeds: pd.Series) -> "Figure":
-    """What `diagnose` measured, with the bottleneck marked."""
+    """The speed of each stage, with the bottleneck marked.
+
+    Args:
+        speeds: What `diagnose` returned.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.diagnosis(pd.Series({"input": 900, "transfer": 8000, "compute": 2000}))
+    """
     if not isinstance(speeds, pd.Series) or not {"input", "transfer", "compute"} <= set(speeds.index):
         raise KitError("diagnosis plots the Series that diagnose(config, train) returns. Pass that.")
     rivals = speeds[["input", "transfer", "compute"]]

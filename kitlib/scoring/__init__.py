@@ -1,1 +1,1 @@
-"""Metrics, ensembles and submissions, with NumPy, pandas and scikit-learn only."""
+"""Intervals, comparisons, ensembles and submissions, from predictions alone."""

@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from kitlib._display import Report
-from kitlib.data.table import Table
-from kitlib.scoring.bootstrap import interval
+from kitlib.data.tables.table import Table
+from kitlib.scoring.intervals import interval, interval_note
 from kitlib.scoring.members import MemberLike
-from kitlib.scoring.metrics import TITLES
 from kitlib.scoring.pool import Pool, line_up
-from kitlib.scoring.report import interval_note
+from kitlib.tasks.metrics import TITLES
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +18,9 @@ class Comparison(Report):
     """`difference` is the first model's score minus the second's; `low` and `high` bound its 95% interval.
 
     `scores` has each model's own `score`, `low` and `high`, and `verdict` is the answer in a sentence.
+
+    >>> kit.compare(run, run).exceeds_noise
+    False
     """
 
     metric: str
@@ -57,8 +59,14 @@ def compare(
 ) -> Comparison:
     """The difference between two out-of-fold scores, with both models scored on the same resamples.
 
-    Each is a run, a blend, a stack, an out-of-fold file or an `(oof_csv, submission_csv)` pair.
-    Groups come from `table` or from a run. `metric` defaults to the runs' own, or else to AUC.
+    Args:
+        a, b: A run, a blend, a stack, an out-of-fold file or an `(oof_csv, submission_csv)` pair.
+        table: Labels and groups, for files that lack them. A run brings its own.
+        metric: By default the runs' own, or else AUC.
+        allow_missing_ids: Score only the ids that both have.
+
+    Returns:
+        The Comparison, whose `verdict` says whether the difference exceeds the noise.
 
     >>> good = pd.DataFrame({"id": range(40), "target": [0, 1] * 20, "pred": [0.1, 0.9] * 20})
     >>> comparison = compare(good, good.assign(pred=0.5))

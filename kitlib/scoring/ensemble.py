@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from kitlib._errors import KitError, check_choice
+from kitlib._arguments import check_choice
+from kitlib._errors import KitError
+from kitlib.tasks.kinds import sums_to_one
 
 ENSEMBLES = ("mean", "rank", "logit")
 _EDGE = 1e-15
@@ -62,8 +64,3 @@ def ranks(pred: np.ndarray, folds: np.ndarray | None = None) -> np.ndarray:
     """
     by_fold = pd.DataFrame(pred).groupby(np.zeros(len(pred)) if folds is None else folds)
     return ((by_fold.rank() - 0.5) / by_fold.transform("count")).to_numpy().reshape(pred.shape)
-
-
-def sums_to_one(pred: np.ndarray) -> bool:
-    """Whether the columns are probabilities of exclusive classes, allowing for bfloat16."""
-    return pred.ndim == 2 and pred.shape[1] > 1 and bool(np.allclose(pred.sum(axis=1), 1, atol=0.02))

@@ -10,11 +10,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
-from kitlib.data.records import Records
-from kitlib.data.table import FOLD, Table, check_table, prediction_columns, take
-from kitlib.data.table_files import read_frame
+from kitlib.data.records.records import Records
+from kitlib.data.tables.parsing import read_frame
+from kitlib.data.tables.table import FOLD, Table, check_table, prediction_columns, take
 from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
 
 
@@ -142,7 +143,7 @@ def _read(file: Any, table: Table | None) -> pd.DataFrame:
     """The file with its id column first, and without a saved pandas index."""
     if not isinstance(file, str | os.PathLike | pd.DataFrame):
         raise KitError(f"Predictions must be a path or a DataFrame, not a {type(file).__name__}.")
-    if not isinstance(file, pd.DataFrame) and Path(file).is_dir():
+    if not isinstance(file, pd.DataFrame) and local_path("members", file).is_dir():
         raise KitError(f"'{file}' is a folder. Open it with load_run or load_blend, and pass the result.")
     frame = file if isinstance(file, pd.DataFrame) else read_frame(file)
     columns = [column for column in frame.columns if column and not str(column).startswith("Unnamed: ")]

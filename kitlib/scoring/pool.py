@@ -7,13 +7,24 @@ from functools import cached_property, reduce
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import KitError, check_choice, some
-from kitlib.data.table import FOLD, Table, fold_numbers, group_keys, label_matrix, prediction_columns, take
-from kitlib.data.table import target_columns as targets
-from kitlib.scoring.bootstrap import resampled_scores
+from kitlib._arguments import check_choice
+from kitlib._errors import KitError, some
+from kitlib.data.tables.table import (
+    FOLD,
+    Table,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+    prediction_columns,
+    take,
+    task_of,
+)
+from kitlib.data.tables.table import target_columns as targets
+from kitlib.scoring.intervals import resampled_scores
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.scoring.members import Member, Members, read_members
-from kitlib.scoring.metrics import METRICS, score_matrix
+from kitlib.tasks.kinds import Task
+from kitlib.tasks.metrics import METRICS, score_matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,17 +50,16 @@ class Pool:
         return [member.pred[prediction_columns(self.table)].to_numpy() for member in self.members]
 
     def score(self, pred: np.ndarray) -> float:
-        return score_matrix(self.y, pred, self.metric, self.table.task)
+        return score_matrix(self.y, pred, self.metric, task_of(self.table))
 
     def resampled(self, preds: list[np.ndarray]) -> np.ndarray:
-        return resampled_scores(self.y, preds, self.groups, self.metric, self.table.task)
+        return resampled_scores(self.y, preds, self.groups, self.metric, task_of(self.table))
 
 
 def line_up(
     members: Members, table: Table | None, metric: str | None = None, *, allow_missing_ids: bool = False
 ) -> Pool:
     read = read_members(members, table)
-    metric = _metric(read, metric)
     read, caveats = _same_rows(read, allow_missing_ids)
     given = None
     if table is not None:
@@ -57,6 +67,7 @@ def line_up(
         given = take(table, positions(read[0].ids, held, "the table", "Pass the whole training table."))
     joined = _joined_table(read, given)
     _check_labels(read, joined, given)
+    metric = _metric(read, metric, task_of(joined))
     folds, other_folds = _common_folds(read, given)
     if folds is not None:
         joined = replace(joined, frame=joined.frame.assign(**{FOLD: folds}))
@@ -115,12 +126,12 @@ def _models_first(members: list[Member]) -> list[Member]:
     return sorted(members, key=lambda member: member.model is None)
 
 
-def _metric(members: list[Member], metric: str | None) -> str:
+def _metric(members: list[Member], metric: str | None, task: Task) -> str:
     own = {member.name: member.model.metric for member in members if member.model}
     if metric is None and len(set(own.values())) > 1:
         listed = some(f"'{name}' uses {used}" for name, used in own.items())
         raise KitError(f"The members have different metrics: {listed}. Choose one with metric=.")
-    metric = next(iter(own.values()), "auc") if metric is None else metric
+    metric = next(iter(own.values()), task.default_metric) if metric is None else metric
     check_choice("metric", metric, METRICS)
     return metric
 

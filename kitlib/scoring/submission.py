@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import KitError, some, warn
+from kitlib._arguments import local_path
+from kitlib._errors import KitError, some
 from kitlib._files import PathLike, atomic
-from kitlib.data.table_files import read_frame
-from kitlib.scoring.ensemble import sums_to_one
+from kitlib.data.tables.parsing import read_frame
 from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
+from kitlib.tasks.kinds import Multiclass, guess_task
 
 
 def write_submission(
@@ -21,11 +22,19 @@ def write_submission(
     *,
     classes: Sequence[object] | None = None,
 ) -> Path:
-    """Write `predictions` (a `.test`, or what `.predict` gives) with the sample's columns and row order.
+    """Write predictions with the sample submission's columns and row order.
 
     Ids match with or without an image extension. `pred` fills the sample's one value column, and
     `pred_<name>` its column `<name>`. Several classes and one value column give the likeliest class.
-    Where a binary competition wants labels, or a column per class, pass `classes=(negative, positive)`.
+
+    Args:
+        predictions: A `.test`, what `.predict` gives, or a file of either.
+        sample: The competition's sample submission.
+        out: The file to write.
+        classes: `(negative, positive)`, where a binary competition wants labels, or a column for each class.
+
+    Returns:
+        The path of the file.
 
     >>> import tempfile
     >>> predictions = pd.DataFrame({"image": ["b", "a"], "pred_0": [0.9, 0.2], "pred_1": [0.1, 0.8]})
@@ -52,49 +61,19 @@ def write_submission(
         )
     values = finite_values(predictions, columns, held, "the predictions")[rows]
     names = [str(column).removeprefix("pred_") for column in columns]
+    task = guess_task(names, values)
     if classes is not None and len(columns) == 1:
         if isinstance(classes, str) or len(classes) != 2:
             raise KitError(f"classes={classes!r} is not valid. Pass two labels: (negative, positive).")
-        names, values = [str(name) for name in classes], np.hstack([1 - values, values])
+        task, values = Multiclass(tuple(map(str, classes))), np.hstack([1 - values, values])
 
     submission = sample.copy()
-    for target, column in zip(targets, _fill(sample[targets], names, values), strict=True):
+    for target, column in zip(targets, task.submission(sample[targets], values), strict=True):
         submission[target] = column
+    out = local_path("out", out)
     with atomic(out) as partial:
         submission.to_csv(partial, index=False, lineterminator="\n")
-    return Path(out)
-
-
-def _fill(placeholders: pd.DataFrame, names: list[str], values: np.ndarray) -> list[np.ndarray]:
-    """The values of each of the sample's columns."""
-    targets = [str(column) for column in placeholders.columns]
-    if set(targets) <= set(names):
-        return [values[:, names.index(target)] for target in targets]
-    if len(targets) > 1:
-        raise KitError(
-            f"The sample has the columns {some(targets, 12)}, but the predictions are for {some(names, 12)}. "
-            "Name them pred_<column>, or for a binary target pass classes=(negative, positive)."
-        )
-    examples = placeholders.iloc[:, 0].dropna()
-    holds_words = pd.to_numeric(examples, errors="coerce").isna().any()
-    if len(names) == 1:
-        if holds_words:
-            raise KitError(
-                f"The sample's '{targets[0]}' holds labels such as {examples.iloc[0]!r}, but the predictions "
-                "are probabilities. Name the labels with classes=(negative, positive)."
-            )
-        return [values[:, 0]]
-    if not sums_to_one(values):
-        warn(
-            "The predictions of a row do not sum to 1, so they may be ranks or separate labels. The largest "
-            "was written as the row's one class. For class labels, average probabilities and not ranks."
-        )
-    if len(examples) and not holds_words and pd.to_numeric(pd.Series(names), errors="coerce").isna().any():
-        warn(
-            f"The sample's '{targets[0]}' holds numbers, but the classes written are {some(names)}. "
-            "If it wants one class's probability, rename that column of the predictions to 'pred'."
-        )
-    return [np.array(names, dtype=object)[values.argmax(axis=1)]]
+    return out
 
 
 def _frame(source: object, name: str, id: str | None = None) -> pd.DataFrame:

@@ -45,15 +45,15 @@ def test_attributes_that_only_instances_have_are_kept(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_backbones_weights_keep_their_order_and_shapes(name):
-    from kitlib.training.backbones.build import build_backbone
+    from kitlib.models.backbones import built_in
 
-    assert weight_layout(build_backbone(name, 32)) == WEIGHTS[name]
+    assert weight_layout(built_in(name).build(32)) == WEIGHTS[name]
 
 
 def test_saved_models_find_the_kits_layers():
     import keras
 
-    from kitlib.training.backbones.build import build_backbone
+    from kitlib.models.backbones import built_in
 
-    build_backbone("tiny", 32)
+    built_in("tiny").build(32)
     assert set(REGISTERED) <= keras.saving.get_custom_objects().keys()

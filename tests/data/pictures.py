@@ -7,6 +7,7 @@ import pandas as pd
 from PIL import Image
 
 from kitlib import read_table
+from kitlib.data.records.records import stored_images
 
 
 def encoded(pixels, format="PNG", **options):
@@ -26,7 +27,9 @@ def number_in(data):
 
 
 def numbers_by_id(records):
-    return dict(zip(records.ids, map(number_in, records._read(range(len(records)))), strict=True))
+    return dict(
+        zip(records.ids, map(number_in, stored_images(records).read(range(len(records)))), strict=True)
+    )
 
 
 def numbered_set(folder, count):

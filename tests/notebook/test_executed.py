@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import kitlib as kit
-from kitlib.runtime.embed import PACKAGE
+from kitlib._files import PACKAGE
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 from tools import notebook_files as files
 from tools import standalone

@@ -6,8 +6,9 @@ import pytest
 
 import kitlib as kit
 from kitlib import __main__ as command
+from kitlib.data.records.records import stored_images
+from kitlib.hardware import devices as hardware
 from kitlib.notebook import recipes
-from kitlib.runtime import hardware
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 
 
@@ -43,8 +44,8 @@ def test_the_demo_simulates_replicas_only_without_an_accelerator(
     root, small_demo, monkeypatch, chips, simulate
 ):
     asked, found = [], hardware.current()
-    monkeypatch.setattr("kitlib.runtime.machine.tpu_chips", lambda: chips)
-    monkeypatch.setattr("kitlib.runtime.machine.has_nvidia_gpu", lambda: False)
+    monkeypatch.setattr("kitlib.hardware.machine.tpu_chips", lambda: chips)
+    monkeypatch.setattr("kitlib.hardware.machine.has_nvidia_gpu", lambda: False)
     monkeypatch.setattr(hardware, "setup", lambda *arguments: asked.append(arguments) or found)
     kit.workspace().setup()
     assert asked == [(None, simulate, 1)]
@@ -101,9 +102,9 @@ def test_records_are_found_in_an_output_and_in_any_published_part_of_it(root, da
 
 def test_refresh_applies_new_options_to_own_records(data):
     space = kit.workspace()
-    before = space.records(16)[0]._read([0])
-    assert space.records(16, quality=20)[0]._read([0]) == before
-    assert space.records(16, refresh=True, quality=20)[0]._read([0]) != before
+    before = stored_images(space.records(16)[0]).read([0])
+    assert stored_images(space.records(16, quality=20)[0]).read([0]) == before
+    assert stored_images(space.records(16, refresh=True, quality=20)[0]).read([0]) != before
 
 
 def test_no_images_and_no_records_is_explained(data):

@@ -7,8 +7,8 @@ from scipy.stats import spearmanr
 
 import kitlib as kit
 from kitlib import plots
-from kitlib.data.table import take
-from kitlib.scoring.report import fold_scores
+from kitlib.data.tables.table import take
+from kitlib.scoring.intervals import fold_scores
 from tests.scoring.fakes import CLASSES, FakeRun, make_test
 
 

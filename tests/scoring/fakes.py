@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.data.table import Table, label_matrix, prediction_columns, target_columns
+from kitlib.data.tables.table import Table, label_matrix, prediction_columns, target_columns
 
 CLASSES = {"binary": ("0", "1"), "multiclass": ("bcc", "mel", "nv"), "multilabel": ("ETT - Abnormal", "CVC")}
 

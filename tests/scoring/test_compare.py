@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kitlib.scoring.compare import compare
-from kitlib.scoring.metrics import score
+from kitlib.tasks.metrics import score
 from tests.scoring.fakes import FakeRun
 
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from kitlib import KitError
-from kitlib.data.table import Table
-from kitlib.scoring.blend import blend
+from kitlib.data.tables.table import Table
+from kitlib.scoring.combining.blend import blend
 from tests.scoring.fakes import FakeRun
 
 

@@ -1,0 +1,1 @@
+"""The recipe: its settings, their checks and the presets."""

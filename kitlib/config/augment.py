@@ -1,0 +1,94 @@
+"""What to augment, and how much."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kitlib._arguments import check_choice, real_number, whole_number
+from kitlib._errors import KitError
+from kitlib.config.settings import Settings, restore_function
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Augment(Settings):
+    """How training images are changed at random. Everything is off unless it is set.
+
+    Augmentation settings:
+        flip_horizontal, flip_vertical, transpose: Do that to half of the images.
+        rotation, shear: The standard deviation, in degrees.
+        zoom: The standard deviation of the factor, for each axis.
+        shift: The standard deviation, in pixels.
+        distortion: The probability of a grid distortion.
+        saturation, contrast: A factor within 1 ± this.
+        brightness: An offset within ± this share of the range.
+        blur: The probability of a Gaussian blur.
+        dropout: The probability of black squares.
+        dropout_holes, dropout_size: Their number, and their side as a share of the image's.
+        mixup, cutmix: The α of the Beta distribution. With both, each image gets one of them.
+        function: Your own, of (image, seed) in TensorFlow. It is applied after the warp.
+
+    >>> Augment.named("reference").replace(dropout=0.75).rotation
+    180.0
+    """
+
+    flip_horizontal: bool = False
+    flip_vertical: bool = False
+    transpose: bool = False
+    rotation: float = 0.0
+    shear: float = 0.0
+    zoom: float = 0.0
+    shift: float = 0.0
+    distortion: float = 0.0
+    saturation: float = 0.0
+    contrast: float = 0.0
+    brightness: float = 0.0
+    blur: float = 0.0
+    dropout: float = 0.0
+    dropout_holes: int = 8
+    dropout_size: float = 0.2
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    function: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._check_switches("flip_horizontal flip_vertical transpose")
+        self._check_numbers("rotation shear shift mixup cutmix", real_number, "[0, inf)")
+        self._check_numbers(
+            "zoom distortion saturation contrast brightness blur dropout", real_number, "[0, 1]"
+        )
+        self._check_numbers("dropout_holes", whole_number, 1)
+        self._check_numbers("dropout_size", real_number, "(0, 1)")
+        self._set("function", restore_function(self.function))
+        if self.function is not None and not callable(self.function):
+            raise KitError(f"function={self.function!r} is not valid. Give a function of (image, seed).")
+
+    @staticmethod
+    def named(name: str) -> "Augment":
+        """The settings that a name stands for, to look at or to change.
+
+        Args:
+            name: "none", "flips", "light", "reference" or "winner".
+
+        Returns:
+            The Augment.
+
+        >>> Augment.named("flips")
+        Augment(flip_horizontal=True, flip_vertical=True, transpose=True)
+        """
+        check_choice("augment", name, _NAMED)
+        return _NAMED[name]
+
+
+_FLIPS = Augment(flip_horizontal=True, flip_vertical=True, transpose=True)
+_COLOUR: dict[str, Any] = {"saturation": 0.3, "contrast": 0.2, "brightness": 0.1}
+# Stored configs refer to these by name, so their values must not change.
+_NAMED = {
+    "none": Augment(),
+    "flips": _FLIPS,
+    "light": _FLIPS.replace(**_COLOUR),
+    "reference": Augment(flip_horizontal=True, rotation=180, shear=2, zoom=0.125, shift=8, **_COLOUR),
+    "winner": _FLIPS.replace(
+        rotation=10, zoom=0.06, shift=16, distortion=0.7, blur=0.5,
+        dropout=0.7, dropout_holes=1, dropout_size=0.375, **_COLOUR,
+    ),
+}  # fmt: skip

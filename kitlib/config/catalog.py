@@ -1,0 +1,66 @@
+"""Which backbones exist, and which weights suit each. Imports nothing heavy."""
+
+import re
+from pathlib import PurePath
+
+from kitlib._arguments import check_choice
+from kitlib._errors import KitError
+
+_FAMILIES = {
+    "tiny": ("tiny",),
+    "efficientnet": tuple(f"efficientnet_b{number}" for number in range(8)),
+    "efficientnet_v2": tuple(f"efficientnet_v2_{size}" for size in ("b0", "b1", "b2", "b3", "s", "m", "l")),
+    "convnext": tuple(f"convnext_{size}" for size in ("tiny", "small", "base", "large")),
+    "resnet": tuple(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+}
+BACKBONES = tuple(name for names in _FAMILIES.values() for name in names)
+HUB = "hf:"
+NAMED_WEIGHTS = ("auto", "imagenet", "noisy-student")
+# The mean and the standard deviation of each colour, in pixel values of 0 to 255.
+IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+
+
+def family(backbone: str) -> str:
+    check_choice("backbone", backbone, BACKBONES)
+    return next(family for family, names in _FAMILIES.items() if backbone in names)
+
+
+def check_size(backbone: str, size: int) -> None:
+    """Refuse images that the backbone would shrink to less than a pixel."""
+    smallest = 16 if family(backbone) == "tiny" else 32
+    if size < smallest:
+        raise KitError(f"size={size} is too small for backbone={backbone!r}. Use {smallest} or more.")
+
+
+def check_weights(backbone: str, weights: str | None) -> None:
+    """Refuse weights that cannot suit the backbone, without touching the disk or the network.
+
+    >>> check_weights("efficientnet_b4", "noisy-student")
+    >>> check_weights("resnet18", "hf:timm/resnet18.a1_in1k")
+    """
+    kind = family(backbone)
+    named: list[str | None] = [None, "auto"]
+    if kind != "tiny":
+        named.append("imagenet")
+    if kind == "efficientnet":
+        named.append("noisy-student")
+    if weights in named:
+        return
+    if isinstance(weights, str):
+        if weights.startswith(HUB):
+            if kind == "resnet" and re.fullmatch(r"[\w.-]+/[\w.-]+", weights.removeprefix(HUB)):
+                return
+        elif _looks_like_a_path(weights):
+            return
+    choices = [repr(choice) for choice in named] + (["'hf:<owner>/<repo>'"] if kind == "resnet" else [])
+    raise KitError(
+        f"weights={weights!r} is not valid for backbone={backbone!r}. Choose from: {', '.join(choices)}, "
+        "or the path of a file or folder (write a folder in the working directory as './name')."
+    )
+
+
+def _looks_like_a_path(text: str) -> bool:
+    """A bare word is far more often a misspelt choice than a folder."""
+    return "://" not in text and (
+        text in (".", "..") or bool(re.search(r"[/\\]", text) or PurePath(text).suffix)
+    )

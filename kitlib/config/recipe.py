@@ -1,0 +1,313 @@
+"""Every setting of a run."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kitlib._arguments import check_choice, real_number, whole_number
+from kitlib._errors import KitError
+from kitlib._files import check_version
+from kitlib.config.augment import Augment
+from kitlib.config.catalog import BACKBONES, HUB, check_size, check_weights
+from kitlib.config.presets import PRESETS
+from kitlib.config.settings import Settings, restore_function
+from kitlib.hardware.devices import Hardware
+from kitlib.scoring.ensemble import ENSEMBLES
+from kitlib.tasks.kinds import LOSSES
+from kitlib.tasks.metrics import METRICS
+
+_VERSION = 1
+_CHOICES: dict[str, Sequence[str]] = {
+    "backbone": BACKBONES,
+    "precision": ("auto", "float32", "bfloat16"),
+    "optimizer": ("adam", "adamw", "sgd"),
+    "schedule": ("cosine", "reference", "plateau", "constant"),
+    "monitor": ("val_score", "val_loss"),
+    "loss": LOSSES,
+    "resample": ("down", "up"),
+    "tta_views": ("flips", "augment"),
+    "metric": METRICS,
+    "ensemble": ENSEMBLES,
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Config(Settings):
+    """A recipe: every setting of a run. It is frozen, and checked when it is made.
+
+    Model:
+        backbone: A built-in network's name, such as "efficientnet_b4", or your own function.
+        weights: "auto" is ImageNet, or none for "tiny". Also "imagenet", "noisy-student",
+            "hf:<owner>/<repo>", a path, an earlier run, or None.
+        size: The side of the model's input, in pixels. Records of another size are resized.
+        crop_from: Decode at this larger size, and crop `size` from it: at random in training, and at the
+            centre in prediction.
+        dropout: Dropout before the output layer.
+        metadata: Table columns to feed beside the image.
+        train_target, positive_class: Learn this column's classes, and score the probability of one of them
+            against the table's binary target.
+        precision: "auto" is "bfloat16" on a TPU, and else "float32". Weights and the output layer are always
+            float32.
+
+    Length and batch:
+        batch_size: Images per replica. The global batch is this times REPLICAS.
+        epochs: How many epochs each fold trains for.
+        epoch_size: Examples in an epoch. None is one pass over the (resampled) rows.
+        seed: For the first weights, the order, augmentation and dropout.
+
+    Optimizer:
+        optimizer: "adam", "adamw" or "sgd".
+        learning_rate: The literal peak. None is 1.25e-6 × the global batch.
+        weight_decay: Decoupled decay of kernels and embeddings. None is 0.01 for AdamW, and none for SGD.
+        momentum: For SGD.
+        clip_norm: The largest norm of all gradients together.
+        clip_weight_min, clip_weight_max: Bounds on trainable kernels and embedding tables, applied after
+            every update. Biases and norm layers stay free.
+        ema: The decay of a moving average of the weights, which is then validated and kept. Early on, the
+            decay is at most (1 + step) / (10 + step).
+
+    Schedule and stopping:
+        schedule: "cosine" is a linear warm-up and then a cosine to 0, set each step. "reference" goes from
+            5e-6 to the peak, and then its distance to 1e-6 shrinks ×0.8, set each epoch. Also "plateau" and
+            "constant".
+        warmup_epochs: None is 1 for cosine (at most a quarter of the run), 5 for reference, and otherwise 0.
+        plateau_factor, plateau_patience: Multiply the rate by the factor after that many validations without
+            progress.
+        validate_every: Validate every so many epochs, and after the last.
+        monitor: What counts as progress: "val_score" or "val_loss".
+        early_stopping: End a fold after this many validations without progress.
+        best_epoch: Keep the best epoch's weights, and not the last.
+
+    Loss and sampling:
+        loss: "cross_entropy", "focal", or your own function of (labels, probabilities).
+        label_smoothing: The share of each label that is spread over all classes.
+        focal_gamma: How strongly the focal loss discounts easy examples.
+        class_weights: "balanced", or a dict from class to weight.
+        positive_share: Resample each epoch so that this share of it is positive.
+        resample: "down" draws new negatives each epoch, and "up" repeats the positives.
+        augment: "none", "flips", "light", "reference", "winner", an `Augment`, or your own function.
+
+    Prediction and score:
+        tta: Views to average in the out-of-fold and test predictions. Each epoch's validation uses one.
+        tta_views: "flips" is the image and then up to 7 flips and transposes. "augment" is random draws from
+            `augment`, without mixing or your function.
+        metric: "auc" (the mean over columns, for several), "pauc", "accuracy" or "macro_f1".
+        ensemble: How the folds' test predictions combine: "mean", "rank" or "logit".
+
+    >>> config = Config(backbone="efficientnet_b4", size=384).replace(epochs=15)
+    >>> Config.from_json(config.to_json())
+    Config(backbone='efficientnet_b4', size=384, epochs=15)
+    """
+
+    backbone: str | Callable[..., Any] = "efficientnet_b0"
+    weights: Any = "auto"
+    size: int = 256
+    crop_from: int | None = None
+    dropout: float = 0.0
+    metadata: Sequence[str] = ()
+    train_target: str | None = None
+    positive_class: str | None = None
+
+    batch_size: int = 32
+    epochs: int = 12
+    epoch_size: int | None = None
+    seed: int = 42
+    precision: str = "auto"
+
+    optimizer: str = "adam"
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    momentum: float = 0.9
+    clip_norm: float | None = None
+    clip_weight_min: float | None = None
+    clip_weight_max: float | None = None
+    ema: float | None = None
+
+    schedule: str = "cosine"
+    warmup_epochs: float | None = None
+    plateau_factor: float = 0.5
+    plateau_patience: int = 2
+    validate_every: int = 1
+    monitor: str = "val_score"
+    early_stopping: int | None = None
+    best_epoch: bool = False
+
+    loss: str | Callable[..., Any] = "cross_entropy"
+    label_smoothing: float = 0.0
+    focal_gamma: float = 2.0
+    class_weights: str | Mapping[Any, float] | None = None
+    positive_share: float | None = None
+    resample: str = "down"
+    augment: str | Augment | Callable[..., Any] = "reference"
+
+    tta: int = 1
+    tta_views: str = "flips"
+    metric: str = "auc"
+    ensemble: str = "mean"
+
+    def __post_init__(self) -> None:
+        self._normalise()
+        for name, choices in _CHOICES.items():
+            if not (name in ("backbone", "loss") and callable(getattr(self, name))):
+                check_choice(name, getattr(self, name), choices)
+        self._check_numbers("batch_size epochs validate_every plateau_patience tta", whole_number, 1)
+        self._check_numbers("size epoch_size crop_from early_stopping", whole_number, 1)
+        self._check_numbers("seed", whole_number, 0, 2**31 - 1)
+        self._check_numbers("learning_rate clip_norm", real_number, "(0, inf)")
+        self._check_numbers("weight_decay warmup_epochs focal_gamma", real_number, "[0, inf)")
+        self._check_numbers("clip_weight_min clip_weight_max", real_number, "(-inf, inf)")
+        self._check_numbers("dropout momentum label_smoothing", real_number, "[0, 1)")
+        self._check_numbers("ema positive_share plateau_factor", real_number, "(0, 1)")
+        self._check_switches("best_epoch")
+        if isinstance(self.backbone, str):
+            check_size(self.backbone, self.size)
+            check_weights(self.backbone, self.weights)
+        self._check_contradictions()
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "Config":
+        """A well-known recipe.
+
+        Args:
+            name: "reference" is the reference notebook's, and "winner" is that of 2020's winners.
+            changes: Settings to change in it.
+
+        Returns:
+            The Config.
+
+        >>> Config.preset("reference", epochs=5).backbone
+        'efficientnet_b6'
+        """
+        check_choice("preset", name, PRESETS)
+        return cls(**{**PRESETS[name], **changes})
+
+    def to_json(self) -> str:
+        """This recipe as text, for `from_json`.
+
+        Returns:
+            JSON with every setting and the format's version. A function is stored as its name.
+
+        >>> json.loads(Config(size=384).to_json())["size"]
+        384
+        """
+        return json.dumps({"version": _VERSION, **self.to_dict()}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Config":
+        """Read a stored recipe.
+
+        Args:
+            text: What `to_json` gave.
+
+        Returns:
+            The Config. To train with it, pass any function of your own again, with `replace`.
+
+        >>> Config.from_json('{"epochs": 3}')
+        Config(epochs=3)
+        """
+        try:
+            settings = dict(json.loads(text))
+        except (TypeError, ValueError) as error:
+            raise KitError(f"This is not the text that Config.to_json() gives: {error}") from error
+        check_version(settings.pop("version", _VERSION), _VERSION, "This config has")
+        return cls(**settings)
+
+    def _normalise(self) -> None:
+        for name in ("backbone", "loss", "augment"):
+            self._set(name, restore_function(getattr(self, name)))
+        if isinstance(self.augment, Mapping):
+            self._set("augment", Augment(**self.augment))
+        weights = getattr(self.weights, "path", self.weights)  # An earlier Run.
+        if not isinstance(weights, str | os.PathLike | None):
+            raise KitError(f"weights={weights!r} is not valid. Give a name, a path, an earlier Run or None.")
+        self._set("weights", os.path.abspath(weights) if isinstance(weights, os.PathLike) else weights)
+        columns = [self.metadata] if isinstance(self.metadata, str) else self.metadata
+        if not isinstance(columns, list | tuple) or not all(isinstance(name, str) for name in columns):
+            raise KitError(f"metadata={self.metadata!r} is not valid. Give a list of column names.")
+        self._set("metadata", tuple(dict.fromkeys(columns)))
+        if self.positive_class is not None:
+            self._set("positive_class", str(self.positive_class))
+        if isinstance(self.class_weights, Mapping):
+            weighted = self.class_weights.items()
+            self._set(
+                "class_weights", {str(k): real_number("class_weights", w, "[0, inf)") for k, w in weighted}
+            )
+        elif self.class_weights not in (None, "balanced"):
+            raise KitError(
+                f"class_weights={self.class_weights!r} is not valid. "
+                'Choose from: None, "balanced", or a dict such as {0: 1, 1: 5}.'
+            )
+
+    def _check_contradictions(self) -> None:
+        low, high = self.clip_weight_min, self.clip_weight_max
+        plain = augment_of(self).replace(mixup=0, cutmix=0, function=None) == Augment() and not self.crop_from
+        watches = self.schedule == "plateau" or self.early_stopping or self.best_epoch
+        published = str(self.weights).startswith(HUB) or self.weights in ("imagenet", "noisy-student")
+        contradictions = {
+            f"clip_weight_min={low} must be below clip_weight_max={high}.": (
+                low is not None and high is not None and low >= high
+            ),
+            f"crop_from={self.crop_from} must be larger than size={self.size}, or None.": (
+                self.crop_from is not None and self.crop_from <= self.size
+            ),
+            "train_target and positive_class go together: the column to learn, and its class to score.": (
+                (self.train_target is None) != (self.positive_class is None)
+            ),
+            f"{self.train_target!r} is the training target, so it cannot be metadata too.": (
+                self.train_target in self.metadata
+            ),
+            'weight_decay needs optimizer="adamw" or "sgd".': self.optimizer == "adam" and self.weight_decay,
+            'momentum needs optimizer="sgd".': self.optimizer != "sgd" and self.momentum != Config.momentum,
+            'focal_gamma needs loss="focal".': self.loss != "focal"
+            and self.focal_gamma != Config.focal_gamma,
+            'plateau_factor and plateau_patience need schedule="plateau".': (
+                self.schedule != "plateau"
+                and (self.plateau_factor, self.plateau_patience)
+                != (Config.plateau_factor, Config.plateau_patience)
+            ),
+            'monitor needs schedule="plateau", early_stopping or best_epoch.': (
+                self.monitor != Config.monitor and not watches
+            ),
+            "resample needs positive_share.": self.positive_share is None
+            and self.resample != Config.resample,
+            f"warmup_epochs={self.warmup_epochs} must be below epochs={self.epochs}.": (
+                (self.warmup_epochs or 0) >= self.epochs
+            ),
+            f'An image has only 8 flips. Use tta=8 or less, or tta_views="augment" for tta={self.tta}.': (
+                self.tta_views == "flips" and self.tta > 8
+            ),
+            'tta_views="augment" draws its views from `augment`, which changes nothing. Use "flips".': (
+                self.tta_views == "augment" and self.tta > 1 and plain
+            ),
+            'Your backbone function loads its own weights. Use weights="auto", None or an earlier run.': (
+                callable(self.backbone) and published
+            ),
+        }
+        for message, found in contradictions.items():
+            if found:
+                raise KitError(message)
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise KitError(
+            f"`config` must be a kit.Config(...), but is a {type(config).__name__}. "
+            "Check the arguments' order."
+        )
+
+
+def augment_of(config: Config) -> Augment:
+    if isinstance(config.augment, Augment):
+        return config.augment
+    return Augment(function=config.augment) if callable(config.augment) else Augment.named(config.augment)
+
+
+def source_size(config: Config) -> int:
+    """The side of the decoded image, before any crop."""
+    return config.crop_from or config.size
+
+
+def precision_on(config: Config, hardware: Hardware) -> str:
+    return hardware.precision if config.precision == "auto" else config.precision

@@ -1,0 +1,162 @@
+"""Synthetic data in the layout of SIIM-ISIC 2020, generated from a seed, so that no download is needed."""
+
+from operator import itemgetter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageOps
+
+from kitlib._arguments import local_path, whole_number
+from kitlib._errors import KitError, some
+from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_json
+from kitlib.data.demo.lesions import draw_lesion
+
+VERSION = 1
+_MARKER = "synthetic.json"
+_OUTPUTS = ("train.csv", "test.csv", "sample_submission.csv", "README.md", "jpeg")
+_POSITIVE_SHARE = 0.1
+_LEAST_POSITIVES = 10
+_ROWS_PER_COPY = 400
+_SITES = {
+    "torso": 0.5,
+    "lower extremity": 0.25,
+    "upper extremity": 0.15,
+    "head/neck": 0.06,
+    "palms/soles": 0.02,
+    "": 0.02,
+}
+_BENIGN = {"nevus": 0.45, "unknown": 0.4, "seborrheic keratosis": 0.15}
+_README = """\
+# Synthetic demo data
+
+Everything here is synthetic. `kitlib.demo_data` drew the pictures and made up the patients from a seed.
+Only the layout and the column names are those of SIIM-ISIC 2020. Scores on it say nothing about real skin.
+"""
+
+
+def demo_data(
+    out: PathLike, *, rows: int = 1200, test_rows: int = 300, size: int = 96, seed: int = 0
+) -> Path:
+    """Write synthetic lesion pictures and their tables, in the layout of SIIM-ISIC 2020.
+
+    A tenth of the rows are positive, and more in very small sets. They can be learnt, but not perfectly.
+    Repeating the call is free.
+
+    Args:
+        out: The folder to write to.
+        rows, test_rows: The number of training and of test pictures.
+        size: Their side, in pixels.
+        seed: Another seed draws other patients.
+
+    Returns:
+        The folder, which holds train.csv, test.csv, sample_submission.csv, jpeg/train and jpeg/test.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     train = pd.read_csv(demo_data(folder, rows=120, test_rows=4, size=16) / "train.csv")
+    >>> len(train), int(train["target"].sum())
+    (120, 12)
+    """
+    folder = local_path("out", out)
+    settings = {
+        "rows": whole_number("rows", rows, 2, 1_000_000),
+        "test_rows": whole_number("test_rows", test_rows, 1, 1_000_000),
+        "size": whole_number("size", size, 8, 2048),
+        "seed": whole_number("seed", seed, 0),
+    }
+    tables = _tables(settings["rows"], settings["test_rows"], settings["seed"])
+    if (folder / _MARKER).exists():
+        complete, earlier = read_json(folder / _MARKER, "demo", VERSION, itemgetter("complete", "settings"))
+        wanted = [*_pictures(folder, tables), *(folder / name for name in _OUTPUTS)]
+        if complete and earlier == settings and all(file.exists() for file in wanted):
+            return folder
+        with explaining_write_errors(folder):
+            for file in _pictures(folder, _tables(earlier["rows"], earlier["test_rows"], earlier["seed"])):
+                file.unlink(missing_ok=True)
+    elif taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+        raise KitError(
+            f"'{folder}' already holds {some(taken)}, which demo data would replace. Choose a new folder."
+        )
+
+    write_json(folder / _MARKER, "demo", VERSION, {"settings": settings, "complete": False})
+    everything = pd.concat(tables.values())
+    with explaining_write_errors(folder):
+        for part in tables:
+            (folder / "jpeg" / part).mkdir(parents=True, exist_ok=True)
+        for number, (file, row) in enumerate(
+            zip(_pictures(folder, tables), everything.itertuples(), strict=True)
+        ):
+            rng = np.random.default_rng([seed, number])
+            draw_lesion(rng, size, row.atypia, row.skin, row.diagnosis == "seborrheic keratosis").save(
+                file, quality=92
+            )
+        _plant_copies(folder / "jpeg" / "train", tables["train"])
+    train, test = (table.drop(columns=["atypia", "skin"]) for table in tables.values())
+    texts = {
+        "train.csv": train.to_csv(index=False),
+        "test.csv": test.drop(columns=["diagnosis", "benign_malignant", "target"]).to_csv(index=False),
+        "sample_submission.csv": test[["image_name"]].assign(target=0).to_csv(index=False),
+        "README.md": _README,
+    }
+    for name, text in texts.items():
+        write_bytes(folder / name, text.encode())
+    write_json(folder / _MARKER, "demo", VERSION, {"settings": settings, "complete": True})
+    return folder
+
+
+def _plant_copies(folder: Path, table: pd.DataFrame) -> None:
+    """Real sets hold some lesions twice, which gives the audit something to find."""
+    nevi = table[table["diagnosis"] == "nevus"].groupby("patient_id")["image_name"].agg(list)
+    for original, copy, *_ in nevi[nevi.map(len) > 1].head(len(table) // _ROWS_PER_COPY):
+        with Image.open(folder / f"{original}.jpg") as picture:
+            ImageOps.mirror(picture).save(folder / f"{copy}.jpg", quality=85)
+
+
+def _pictures(folder: Path, tables: dict[str, pd.DataFrame]) -> list[Path]:
+    return [
+        folder / "jpeg" / part / f"{id}.jpg" for part, table in tables.items() for id in table["image_name"]
+    ]
+
+
+def _tables(rows: int, test_rows: int, seed: int) -> dict[str, pd.DataFrame]:
+    rng = np.random.default_rng(seed)
+    images, patients = rng.choice(10**7, (2, rows + test_rows), replace=False)
+    return {
+        "train": _table(rng, images[:rows], patients[:rows]),
+        "test": _table(rng, images[rows:], patients[rows:]),
+    }
+
+
+def _table(rng: np.random.Generator, images: np.ndarray, patients: np.ndarray) -> pd.DataFrame:
+    rows = len(images)
+    patient = np.repeat(np.arange(rows), rng.integers(1, min(9, 2 + rows // 25), rows))[:rows]
+    age = (rng.normal(50, 14, rows).clip(15, 90) / 5).round()[patient] * 5
+    male = (rng.random(rows) < 0.52)[patient]
+
+    # Older patients and men are at more risk. Each patient's first row goes first, so that folds can be made.
+    risk = 0.035 * age + 0.3 * male + rng.gumbel(size=rows)
+    least = min(_LEAST_POSITIVES, rows // 2)
+    firsts = np.flatnonzero(np.diff(patient, prepend=-1))
+    risk[firsts[np.argsort(-risk[firsts])[:least]]] = np.inf
+    target = np.zeros(rows, "int64")
+    target[np.argsort(-risk)[: max(least, round(rows * _POSITIVE_SHARE))]] = 1
+
+    table = pd.DataFrame(
+        {
+            "image_name": [f"SYNTH_{number:07d}" for number in images],
+            "patient_id": [f"IP_{number:07d}" for number in patients[patient]],
+            "sex": np.where(male, "male", "female"),
+            "age_approx": np.where((rng.random(rows) < 0.01)[patient], np.nan, age),
+            "anatom_site_general_challenge": rng.choice(list(_SITES), rows, p=list(_SITES.values())),
+            "diagnosis": np.where(
+                target, "melanoma", rng.choice(list(_BENIGN), rows, p=list(_BENIGN.values()))
+            ),
+            "benign_malignant": np.where(target, "malignant", "benign"),
+            "target": target,
+            # What the picture shows. The classes overlap, which caps the AUC at about 0.93.
+            "atypia": rng.normal(2.1 * target, 1),
+            "skin": rng.random(rows)[patient],
+        }
+    )
+    return table.sort_values("image_name", ignore_index=True)

@@ -1,0 +1,216 @@
+"""Folds that are grouped, stratified and balanced, and the checks that come before any training."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from kitlib._arguments import whole_number
+from kitlib._errors import KitError, some, warn
+from kitlib.data.folds.balance import deal
+from kitlib.data.ids import bare_ids
+from kitlib.data.tables.table import (
+    FOLD,
+    Table,
+    check_table,
+    find_column,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+    take,
+)
+
+_SEED = 42
+
+
+def make_folds(
+    table: Table,
+    k: int = 5,
+    seed: int = _SEED,
+    *,
+    duplicates: pd.DataFrame | None = None,
+    shards: str | None = None,
+    replace: bool = False,
+) -> Table:
+    """Add a `fold` column. Each group stays in one fold, and rows, classes and groups are spread evenly.
+
+    The order of the rows makes no difference. A `fold` column that the table already has is used as it is.
+
+    Args:
+        table: A table with labels.
+        k: The number of folds.
+        seed: Another seed deals other folds.
+        duplicates: Pairs of ids to keep in one fold, in the first two columns, as in `audit(...).duplicates`.
+        shards: A column of shard numbers. Whole shards are then dealt out as the reference notebook does,
+            and rows of shard -1 are left out.
+        replace: Make new folds even if the table has a `fold` column.
+
+    Returns:
+        A new Table, with folds numbered from 0.
+
+    >>> from kitlib import read_table
+    >>> frame = pd.DataFrame({"id": range(8), "y": [1, 0, 1, 0, 0, 0, 0, 0], "patient": list("ppqqrrss")})
+    >>> make_folds(read_table(frame, "id", "y", "patient"), k=2)  # doctest: +NORMALIZE_WHITESPACE
+    Table of 8 rows: id 'id', target 'y' (2 positive), group 'patient' (4 groups)
+     fold  rows  groups  positives
+        0     4       2          1
+        1     4       2          1
+    """
+    check_table(table)
+    k, seed = whole_number("k", k, 2), whole_number("seed", seed, 0, 2**32 - 1)
+    labels = _hard_labels(table)
+    if FOLD in table.frame and not replace:
+        folds = fold_numbers(table)
+        count = len(np.unique(folds[folds >= 0]))
+        if k != count or seed != _SEED or duplicates is not None or shards is not None:
+            warn(
+                f"The table's own 'fold' column, with {count} folds, is used as it is, and the other "
+                "arguments are not. Pass replace=True to make new folds."
+            )
+    elif shards is not None:
+        if duplicates is not None:
+            raise KitError(
+                "`shards` fixes the folds, so `duplicates` cannot change them. Pass one of the two."
+            )
+        table, folds = _deal_shards(table, shards, k, seed)
+        labels = _hard_labels(table)
+    else:
+        folds = _deal_groups(table, labels, _units(table, duplicates), k, seed)
+    _check_classes(table, labels, folds)
+    return dataclasses.replace(table, frame=table.frame.assign(**{FOLD: folds}))
+
+
+def check_folds(table: Table) -> None:
+    """Raise unless every fold can be trained for and scored honestly."""
+    check_table(table)
+    labels, folds = _hard_labels(table), fold_numbers(table)
+    _check_classes(table, labels, folds)
+    pairs = pd.DataFrame({"group": group_keys(table), FOLD: folds}).drop_duplicates()
+    shared = pairs[pairs["group"].duplicated(keep=False)].groupby("group")[FOLD]
+    if shared.ngroups:
+        examples = some(f"{group} (folds {some(sorted(its))})" for group, its in shared)
+        raise KitError(
+            f"{shared.ngroups:,} groups of '{table.group}' are in more than one fold, so validation would "
+            f"see groups that were trained on: {examples}. Put each in one fold, or call make_folds(table, "
+            "replace=True)."
+        )
+
+
+def _hard_labels(table: Table) -> np.ndarray:
+    labels = label_matrix(table)
+    soft = ((labels != 0) & (labels != 1)).any(axis=1)
+    if soft.any():
+        raise KitError(
+            f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on "
+            "those. Round them, or train on these rows as external data."
+        )
+    if (labels == labels[0]).all():
+        raise KitError(
+            f"Every row has the same label in {table.target!r}, and a single class can be neither learnt nor "
+            "scored. Check the `target` column and `positive`."
+        )
+    return labels.astype(bool)
+
+
+def _check_classes(table: Table, labels: np.ndarray, folds: np.ndarray) -> None:
+    numbers = np.unique(folds[folds >= 0])
+    if len(numbers) == 0 or len(np.unique(folds)) == 1:
+        raise KitError(
+            f"Every row is in fold {folds[0]}, which leaves nothing to "
+            f"{'train' if len(numbers) else 'validate'} on. Call make_folds(table, replace=True)."
+        )
+    if table.task == "binary":
+        for name, rows in (("positives", labels[:, 0]), ("negatives", ~labels[:, 0])):
+            if len(lacking := np.setdiff1d(numbers, folds[rows])):
+                raise KitError(
+                    f"Fold {some(lacking)} has no {name}, so it cannot be scored. "
+                    "Use fewer folds, or call make_folds(table, replace=True)."
+                )
+
+
+def _units(table: Table, duplicates: pd.DataFrame | None) -> np.ndarray:
+    """Number the sets of rows that stay together. By their least id, so that row order does not matter."""
+    ids = bare_ids(table.ids)
+    units = pd.factorize(group_keys(table))[0]
+    if duplicates is not None:
+        from scipy.sparse import coo_array, csgraph
+
+        if not isinstance(duplicates, pd.DataFrame) or duplicates.shape[1] < 2:
+            raise KitError(
+                "`duplicates` must be a DataFrame that starts with two columns of ids: audit(...).duplicates."
+            )
+        rows = np.array(
+            [pd.Index(ids).get_indexer(bare_ids(map(str, duplicates.iloc[:, side]))) for side in (0, 1)]
+        )
+        if rows.size and (rows < 0).all():
+            warn("No id in `duplicates` is in this table, so they do not change the folds.")
+        # Ids from outside the table are nodes too: two copies of one test image are copies of each other.
+        outside = pd.factorize(duplicates.iloc[:, :2].to_numpy().T.ravel())[0].reshape(rows.shape)
+        ends = np.where(rows >= 0, units[rows], len(ids) + outside)
+        nodes = len(ids) + rows.size
+        graph = coo_array((np.ones(ends.shape[1]), (ends[0], ends[1])), shape=(nodes, nodes))
+        units = csgraph.connected_components(graph, directed=False)[1][units]
+    order = np.array(sorted(range(len(ids)), key=ids.tolist().__getitem__))
+    numbered = np.empty(len(ids), "int64")
+    numbered[order] = pd.factorize(units[order])[0]
+    return numbered
+
+
+def _deal_groups(table: Table, labels: np.ndarray, units: np.ndarray, k: int, seed: int) -> np.ndarray:
+    sizes = np.bincount(units)
+    if len(sizes) < k:
+        raise KitError(
+            f"k={k} folds need {k} groups, and the table has {len(sizes)}. Lower k, or check `group`."
+        )
+    per_class = np.column_stack([np.bincount(units[column], minlength=len(sizes)) for column in labels.T])
+    if table.task != "binary":
+        if rare := [
+            name for name, count in zip(table.classes, (per_class > 0).sum(axis=0), strict=True) if count < k
+        ]:
+            warn(
+                f"Fewer than {k} groups have {some(rare)}, so some folds have none. Merge rare classes, or "
+                "lower k."
+            )
+        return deal(np.column_stack([per_class, sizes, np.ones_like(sizes)]), k, seed)[units]
+
+    positives = per_class[:, 0]
+    has = {"positives": positives > 0, "negatives": positives < sizes}
+    for name, groups in has.items():
+        if groups.sum() < k:
+            raise KitError(
+                f"Only {groups.sum()} groups have {name}, so with k={k} there would be a fold with no "
+                f"{name}. Lower k, or add data."
+            )
+    folds = deal(np.column_stack([positives, sizes - positives, sizes, np.ones_like(sizes)]), k, seed)
+    if any(len(np.unique(folds[groups])) < k for groups in has.values()):
+        _cover(folds, has["positives"], has["negatives"], sizes, k)
+    return folds[units]
+
+
+def _cover(folds: np.ndarray, positive: np.ndarray, negative: np.ndarray, sizes: np.ndarray, k: int) -> None:
+    """With few and uneven groups, the most even folds can lack a class. Give every fold both."""
+    by_size = np.argsort(sizes, kind="stable")
+    mixed = by_size[(positive & negative)[by_size]][:k]
+    folds[mixed] = np.arange(len(mixed))
+    for pure in (~negative, ~positive):
+        folds[by_size[pure[by_size]][: k - len(mixed)]] = np.arange(len(mixed), k)
+
+
+def _deal_shards(table: Table, column: str, k: int, seed: int) -> tuple[Table, np.ndarray]:
+    shards = table.frame[find_column(table.frame.columns, column, "the table")]
+    if shards.dtype.kind not in "iuf" or (shards % 1 != 0).any():
+        raise KitError(f"shards={column!r} must name a column with a whole number in every row.")
+    used = (shards >= 0).to_numpy()
+    numbers, positions = np.unique(shards[used], return_inverse=True)
+    if len(numbers) < k:
+        raise KitError(f"k={k} folds need {k} shards, and '{column}' has {len(numbers)}. Lower k.")
+    if not used.all():
+        warn(
+            f"{(~used).sum():,} rows are in no shard ('{column}' is -1) and are left out: "
+            f"{some(table.ids[~used])}."
+        )
+    # The reference notebook's split: scikit-learn's KFold(k, shuffle=True, random_state=seed).
+    fold_of = np.empty(len(numbers), "int64")
+    for fold, chosen in enumerate(np.array_split(np.random.RandomState(seed).permutation(len(numbers)), k)):
+        fold_of[chosen] = fold
+    return take(table, used), fold_of[positions]

@@ -1,0 +1,1 @@
+"""TFRecord files: the kit's own, and other people's."""

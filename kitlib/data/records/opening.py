@@ -1,0 +1,157 @@
+"""`open_records`: TFRecord files, the kit's own or other people's, paired by id with a table."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kitlib._arguments import local_path
+from kitlib._errors import KitError, some
+from kitlib._files import PathLike
+from kitlib.data.ids import bare_ids
+from kitlib.data.records import foreign
+from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, has_manifest
+from kitlib.data.records.records import Records, Scratch, record_ids, stored_images
+from kitlib.data.tables.storing import load_table
+from kitlib.data.tables.table import Table, check_table, take
+
+_SHARD_NAME = re.compile(r"[^.].*\.tfrec(ords?)?(-\d+-of-\d+)?(\.gz)?", re.IGNORECASE)
+
+
+def open_records(source: PathLike | Sequence[PathLike], table: Table | None = None) -> Records:
+    """Open TFRecord files that `write_records` or another program wrote.
+
+    Args:
+        source: A folder, a file, a pattern such as "melanoma-384x384/train*.tfrec", or a list of them.
+        table: The truth about labels, groups and folds; records are matched to it by id. Rows without a
+            record are reported and left out. By default, the table that the kit stored with its records,
+            or one made from the features of other people's.
+
+    Returns:
+        The Records.
+
+    >>> len(kit.open_records("records/train")) == len(table)
+    True
+    """
+    if table is not None:
+        check_table(table)
+    sources = source if isinstance(source, list | tuple) else [source]
+    try:
+        files = list(
+            dict.fromkeys(file for part in sources for file in _find_files(local_path("source", part)))
+        )
+        if not files:
+            raise KitError("`source` is an empty list. Check the pattern that made it.")
+        folders = list(dict.fromkeys(file.parent for file in files))
+        for folder in folders:
+            _refuse_unfinished(folder)
+        if table is None:
+            _refuse_mixed_sets(files)
+        if all(map(has_manifest, folders)) and (own := _open_own(files, folders, table)) is not None:
+            return own
+        return _open_foreign(files, table)
+    except OSError as error:
+        raise KitError(
+            f"'{error.filename}' cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from error
+
+
+def _find_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        _refuse_unfinished(path)
+        if has_manifest(path):
+            return [path / shard.name for shard in RecordIndex.load(path / MANIFEST).shards if shard.ids]
+        files = [entry for entry in path.iterdir() if _SHARD_NAME.fullmatch(entry.name)]
+        if not files:
+            raise KitError(
+                f"There are no .tfrec files in '{path}', which holds "
+                f"{some(sorted(os.listdir(path))) or 'nothing'}. Pass the folder that holds them, or a "
+                "pattern."
+            )
+    else:
+        matches = [Path(name) for name in glob.glob(str(path)) if os.path.isfile(name)]
+        files = [file for file in matches if _SHARD_NAME.fullmatch(file.name)] or matches
+        if not files:
+            raise KitError(
+                f"No file matches '{path}'. Check the path, or write the records with write_records."
+            )
+    return sorted(files)
+
+
+def _refuse_unfinished(folder: Path) -> None:
+    if (folder / UNFINISHED).exists():
+        raise KitError(
+            f"The records in '{folder}' are incomplete, because write_records did not finish. "
+            "Run it again: it keeps the finished shards."
+        )
+
+
+def _refuse_mixed_sets(files: list[Path]) -> None:
+    sets = {match[0]: file for file in files if (match := re.search("train|test|val", file.name.lower()))}
+    if len(sets) > 1:
+        raise KitError(
+            f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a "
+            f"pattern such as '{files[0].parent}/*{max(sets)}*.tfrec', or pass the `table` of the rows that "
+            "you want."
+        )
+
+
+def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Records | None:
+    """None where a file is not in its folder's manifest."""
+    manifests = {folder: RecordIndex.load(folder / MANIFEST) for folder in folders}
+    listed = {folder / shard.name: shard for folder in folders for shard in manifests[folder].shards}
+    if not all(file in listed for file in files):
+        return None
+    shards = {file: listed[file] for file in files}
+    for file, shard in shards.items():
+        if not file.is_file() or file.stat().st_size != shard.bytes:
+            state = (
+                f"has {file.stat().st_size:,} of its {shard.bytes:,} bytes"
+                if file.is_file()
+                else "is missing"
+            )
+            raise KitError(f"'{file}' {state}. Copy it again, or run write_records again to restore it.")
+    settings = {manifest.preprocessing for manifest in manifests.values()}
+    if len(folders) > 1 and (table is None or len(settings) > 1):
+        raise KitError(
+            f"To open {some(folders)} as one set, they need the same size and fit, and a `table` of all "
+            "their rows. Otherwise open each by itself."
+        )
+    if table is None:
+        table = load_table(folders[0] / TABLE)
+        if len(files) < sum(1 for shard in listed.values() if shard.ids):
+            chosen = {id for shard in shards.values() for id in shard.ids}
+            table = take(table, np.array([id in chosen for id in table.ids]))
+    skipped = {id: reason for shard in listed.values() for id, reason in shard.skipped.items()}
+    return Records(table, shards, settings.pop(), skipped)
+
+
+def _open_foreign(files: list[Path], table: Table | None) -> Records:
+    scratch, shards, plain, rows = Scratch(), {}, [], []
+    for file, number in zip(files, foreign.shard_numbers(files), strict=True):
+        plain.append(file)
+        if foreign.is_gzip(file):
+            plain[-1] = scratch.path / f"{len(plain)}.tfrec"
+            foreign.inflate(file, plain[-1])
+        shards[file], features = foreign.scan(file, plain[-1], None if table is None else table.id)
+        rows += [{**row, foreign.SHARD_COLUMN: number} for row in features]
+    where = some(f"'{file}'" for file in files)
+    if not rows:
+        raise KitError(f"There are no records in {where}. Download or write them again.")
+    index = record_ids(shards)
+    if table is None:
+        table = foreign.table_of(rows, where)
+    elif foreign.SHARD_COLUMN not in table.frame:
+        numbers = np.array([row[foreign.SHARD_COLUMN] for row in rows])[
+            index.get_indexer(bare_ids(table.ids))
+        ]
+        frame = table.frame.assign(**{foreign.SHARD_COLUMN: numbers})
+        table = Table(frame, table.id, table.target, table.group, table.classes)
+    records = Records(table, shards, plain=plain, scratch=scratch)
+    stored_images(records).preprocessing  # noqa: B018 - Raw pixels are refused now, and not in the middle of training.
+    return records

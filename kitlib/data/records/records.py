@@ -1,0 +1,207 @@
+"""`Records`: a table whose rows are paired by id with images in TFRecord files."""
+
+import os
+import shutil
+import tempfile
+import weakref
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib._display import Report
+from kitlib._errors import KitError, some, warn
+from kitlib.data import limits
+from kitlib.data.ids import bare_ids
+from kitlib.data.images.decoding import Preprocessing, decode_image
+from kitlib.data.records.index import Shard
+from kitlib.data.tables.table import Table, check_table, take
+
+
+class Scratch:
+    """A temporary folder that lasts as long as anything refers to it."""
+
+    @cached_property
+    def path(self) -> Path:
+        path = tempfile.mkdtemp(prefix="kitlib-records-")
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return Path(path)
+
+
+class StoredImages:
+    """The encoded image of each row of some records: what the rest of the kit reads them through."""
+
+    def __init__(
+        self,
+        ids: np.ndarray,
+        shards: dict[Path, Shard],
+        found: np.ndarray,
+        preprocessing: Preprocessing | None,
+        plain: Sequence[Path],
+    ) -> None:
+        self.ids, self.files, self._known_preprocessing = ids, list(shards), preprocessing
+        self._plain = [str(file.absolute()) for file in plain or self.files]
+        self._shards = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards.values()])[found]
+        places = np.concatenate([shard.places for shard in shards.values()])[found]
+        self._offsets, self.sizes, self.checksums = places.T.copy()
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        if self._known_preprocessing:
+            return self._known_preprocessing
+        (image,) = self.read([0])
+        try:
+            return Preprocessing(min(*decode_image(image).size, limits.MAX_SIZE))
+        except KitError as error:
+            raise KitError(
+                f"The image of {self.ids[0]} in '{self.file_of(0)}' cannot be read ({error}). "
+                "Records must hold image files, not raw pixels: write new ones with write_records."
+            ) from error
+
+    def file_of(self, row: int) -> Path:
+        return self.files[self._shards[row]]
+
+    def read(self, rows: Sequence[int] | np.ndarray) -> list[bytes]:
+        """The encoded images of these rows. No file stays open, so any thread may call it."""
+        rows = np.asarray(rows, dtype="int64")
+        columns = (rows, self._shards[rows], self._offsets[rows], self.sizes[rows], self.checksums[rows])
+        images: list[bytes] = []
+        opened: dict[int, int] = {}
+        try:
+            for row, shard, offset, size, checksum in zip(
+                *(column.tolist() for column in columns), strict=True
+            ):
+                if shard not in opened:
+                    if len(opened) == 64:  # Far below any limit on open files.
+                        os.close(opened.popitem()[1])
+                    opened[shard] = os.open(self._plain[shard], os.O_RDONLY)
+                images.append(os.pread(opened[shard], size, offset))
+                if zlib.crc32(images[-1]) != checksum & 0xFFFFFFFF:
+                    raise KitError(
+                        f"'{self.file_of(row)}' is damaged, or was rewritten after it was opened: the image "
+                        f"of {self.ids[row]} fails its checksum. Copy or write the records again, and open "
+                        "them anew."
+                    )
+        except OSError as error:
+            raise KitError(
+                f"'{self.file_of(rows[len(images)])}' cannot be read ({error.strerror}). "
+                "If the records were moved or rewritten, open them again."
+            ) from error
+        finally:
+            for descriptor in opened.values():
+                os.close(descriptor)
+        return images
+
+
+class Records(Report):
+    """Images in TFRecord files, in the order of their table. Made by `write_records` and `open_records`.
+
+    >>> records = kit.open_records("records/train")
+    >>> records.ids.tolist() == records.table.ids.tolist()
+    True
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        shards: dict[Path, Shard],
+        preprocessing: Preprocessing | None = None,
+        skipped: dict[str, str] | None = None,
+        plain: Sequence[Path] = (),
+        scratch: Scratch | None = None,
+    ) -> None:
+        found = _positions(table, shards)
+        self._table, self._unrecorded = take(table, found >= 0), take(table, found < 0)
+        self._ids = self._table.ids.copy()
+        self._ids.flags.writeable = False
+        self._images = StoredImages(self._ids, shards, found[found >= 0], preprocessing, plain)
+        self._skipped, self._scratch = skipped or {}, scratch
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The id of each row of `table`."""
+        return self._ids
+
+    @property
+    def table(self) -> Table:
+        """The rows that have a record. Its columns may be edited, but not its rows or ids."""
+        if not np.array_equal(check_table(self._table).ids, self._ids):
+            raise KitError(
+                "The rows of `records.table.frame` were sorted, dropped or renamed in place, so they no "
+                "longer match the images. Edit a copy, and pass it to open_records(source, "
+                "table=read_table(copy, ...))."
+            )
+        return self._table
+
+    @property
+    def files(self) -> list[str]:
+        """The TFRecord files, as `tf.data.TFRecordDataset` takes them."""
+        return [str(file) for file in self._images.files]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The ids that `on_bad="skip"` left out, each with its reason."""
+        return dict(self._skipped)
+
+    def _sections(self) -> list[str | pd.DataFrame]:
+        title = (
+            f"Records of {len(self):,} images at {self._images.preprocessing.size} px, "
+            f"{self._images.sizes.sum() / 1e6:,.1f} MB, in {len(self._images.files)} "
+            f"{'file' if len(self._images.files) == 1 else 'files'} under '{self._images.files[0].parent}'"
+        )
+        skipped = [f"Left out as unreadable: {some(self._skipped)}"] if self._skipped else []
+        return [title, *skipped, *self._table._sections()]
+
+
+def stored_images(records: Records) -> StoredImages:
+    return records._images
+
+
+def unrecorded_rows(records: Records) -> Table:
+    """The rows of the table that have no record here. External records may hold their images."""
+    return records._unrecorded
+
+
+def check_records(records: object, name: str = "records") -> Records:
+    if not isinstance(records, Records):
+        raise KitError(
+            f"`{name}` must be Records, but it is a {type(records).__name__}. "
+            "Make them with write_records(table, images, out, size), or open_records(<their folder>)."
+        )
+    return records
+
+
+def record_ids(shards: dict[Path, Shard]) -> pd.Index:
+    index = pd.Index(bare_ids(id for shard in shards.values() for id in shard.ids), dtype=object)
+    if not index.is_unique:
+        repeated = index[index.duplicated()].unique()
+        holders = (f"'{file}'" for file, shard in shards.items() if repeated[0] in bare_ids(shard.ids))
+        raise KitError(
+            f"{len(repeated):,} ids have more than one record: {some(repeated)}. The first is in "
+            f"{some(holders)}. Leave out the files that repeat others."
+        )
+    return index
+
+
+def _positions(table: Table, shards: dict[Path, Shard]) -> np.ndarray:
+    """Where each row's record is among all the shards' records, or -1."""
+    index = record_ids(shards)
+    found: np.ndarray = index.get_indexer(bare_ids(table.ids))
+    folder = next(iter(shards)).parent
+    if (found < 0).all():
+        raise KitError(
+            f"No id of the table ({some(table.ids, 2)}) has a record in '{folder}' ({some(index, 2)}). "
+            "Check that the table and its `id` column belong to these records."
+        )
+    if (found < 0).any():
+        warn(
+            f"{(found < 0).sum():,} of {len(table):,} table rows have no record in '{folder}' and are left "
+            f"out: {some(table.ids[found < 0])}."
+        )
+    return found

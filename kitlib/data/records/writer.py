@@ -1,0 +1,266 @@
+"""`write_records`: a table's images as shuffled TFRecord shards, resumable and never half complete."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from kitlib._arguments import check_choice, local_path, whole_number
+from kitlib._display import progress
+from kitlib._errors import KitError, some, warn
+from kitlib._files import PathLike, atomic, explaining_write_errors
+from kitlib._optional import tensorflow
+from kitlib.data.ids import bare_ids
+from kitlib.data.images.decoding import Preprocessing, encode_image
+from kitlib.data.images.sources import Images, ImageSource, open_images
+from kitlib.data.records.foreign import FOOTER, HEADER
+from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
+from kitlib.data.records.records import Records
+from kitlib.data.records.reference_features import integer_features
+from kitlib.data.tables.storing import save_table
+from kitlib.data.tables.table import Table, check_table, group_keys, take
+
+
+def write_records(
+    table: Table,
+    images: Images,
+    out: PathLike,
+    size: int,
+    on_bad: str = "raise",
+    *,
+    fit: str = "crop",
+    quality: int = 94,
+    shard_size: int = 2000,
+    workers: int | None = None,
+) -> Records:
+    """Store the table's images as square JPEGs in TFRecord shards, together with the table.
+
+    Running it again keeps every shard whose settings, labels and image files are unchanged.
+
+    Args:
+        table: The rows whose images to store.
+        images: A folder, with or without class subfolders; a zip; an HDF5 file; the name of a column of
+            paths; or `(folder or zip, column)` for paths within it.
+        out: A folder for this set alone.
+        size: The side of the stored images, in pixels.
+        on_bad: "raise" names all missing and unreadable images in one error. "skip" leaves them out.
+        fit: "crop" keeps the centre square, "squash" stretches the whole picture, "pad" adds black.
+        quality: The JPEG quality.
+        shard_size: About how many images a file holds.
+        workers: Threads that decode. By default, one for each core.
+
+    Returns:
+        The Records, in the table's order.
+
+    >>> import tempfile
+    >>> from kitlib import demo_data, read_table
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     data = demo_data(folder, rows=40, test_rows=5, size=32)
+    ...     table = read_table(data / "test.csv", id="image_name")
+    ...     records = write_records(table, data / "jpeg/test", data / "records", size=16)
+    >>> len(records), Path(records.files[0]).name
+    (5, 'test00-5.tfrec')
+    """
+    check_table(table)
+    check_choice("on_bad", on_bad, ("raise", "skip"))
+    preprocessing = Preprocessing(size, fit, quality)
+    plan = _plan_shards(table, whole_number("shard_size", shard_size, 1))
+    workers = _cores() if workers is None else whole_number("workers", workers, 1)
+    folder = _Folder(local_path("out", out), "test" if table.task is None else "train", preprocessing)
+    ids, features = table.ids, integer_features(table)
+
+    shards = []
+    with open_images(images, table) as source, ThreadPoolExecutor(workers) as pool:
+        first_found = (id for id in ids if not isinstance(_attempt(source.stamp, id), KitError))
+        if next(first_found, None) is None:  # A wrong path must not touch the records that are there.
+            raise _unreadable({id: str(_attempt(source.stamp, id)) for id in ids}, len(ids), source)
+        encode = partial(_attempt, lambda id: encode_image(source.read(id), preprocessing))
+        with progress("Writing records", len(ids), "images") as bar:
+            for number, rows in enumerate(plan):
+                names = ids[rows].tolist()
+                values = {name: column[rows].tolist() for name, column in features.items()}
+                stamps = [str(_attempt(source.stamp, id)) for id in names]
+                signature = hashlib.sha256(
+                    json.dumps([number, asdict(preprocessing), names, values, stamps]).encode()
+                ).hexdigest()
+                shard = folder.finished(signature)
+                # A reader may have been installed since, or the network disk may be back.
+                if shard is None or any(isinstance(encode(id), bytes) for id in shard.skipped):
+                    encoded = _in_order(pool, encode, names, ahead=4 * workers, done=bar.update)
+                    shard = folder.write(number, signature, names, values, encoded)
+                else:
+                    bar.update(len(names))
+                shards.append(shard)
+        bad = {id: reason for shard in shards for id, reason in shard.skipped.items()}
+        if bad and (on_bad == "raise" or len(bad) == len(ids)):
+            raise _unreadable(bad, len(ids), source)
+        if bad:
+            warn(f"{_report(bad, len(ids), source)}. They are left out, and listed in `.skipped`.")
+    table = take(table, np.array([id not in bad for id in ids]))
+    folder.finish(table, shards)
+    return Records(
+        table, {folder.path / shard.name: shard for shard in shards if shard.ids}, preprocessing, bad
+    )
+
+
+def _cores() -> int:
+    """At most 32, since each thread holds a decoded picture and TPU hosts have hundreds of cores."""
+    return min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _plan_shards(table: Table, shard_size: int) -> list[np.ndarray]:
+    """Each shard's rows, shuffled by a hash so that neither the table's order nor its folds matter.
+
+    A group stays in one shard, because the reference notebook makes its folds from whole files.
+    """
+    groups, ids = (
+        np.array([zlib.crc32(hashlib.sha1(key.encode()).digest()) for key in keys])
+        for keys in (group_keys(table), bare_ids(table.ids))
+    )
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    count = -(-len(table) // shard_size)
+    shard_of = ((sizes.cumsum() - sizes) * count // len(table))[group_of]
+    order = np.lexsort((ids, shard_of))
+    return np.split(order, np.flatnonzero(np.diff(shard_of[order])) + 1)
+
+
+def _attempt(work: Callable[[str], bytes | str], id: str) -> bytes | str | KitError:
+    try:
+        return work(id)
+    except KitError as error:
+        return KitError(str(error))  # Without the traceback, which holds the picture.
+
+
+def _in_order(
+    pool: ThreadPoolExecutor,
+    work: Callable[[str], object],
+    ids: list[str],
+    ahead: int,
+    done: Callable[[], object],
+) -> Iterator[object]:
+    """Like `pool.map`, but only a few results wait in memory."""
+    pending: deque[Future[object]] = deque(pool.submit(work, id) for id in ids[:ahead])
+    for position in range(len(ids)):
+        if position + ahead < len(ids):
+            pending.append(pool.submit(work, ids[position + ahead]))
+        result = pending.popleft().result()
+        done()
+        yield result
+
+
+def _report(bad: dict[str, str], total: int, source: ImageSource) -> str:
+    files = (f"{source.label(id)} ({bad[id]})" for id in sorted(bad))
+    shown = 5 if len(bad) == total and total > 50 else 1000
+    return f"{len(bad):,} of {total:,} images in '{source.path}' cannot be read: {some(files, shown)}"
+
+
+def _unreadable(bad: dict[str, str], total: int, source: ImageSource) -> KitError:
+    if len(bad) == total:
+        remedy = "Check that `images` is where these ids' files are, or their class subfolders."
+    else:
+        remedy = 'Fix them, or pass on_bad="skip" to leave them out. The finished shards are kept.'
+    return KitError(f"{_report(bad, total, source)}.\n{remedy}")
+
+
+class _Folder:
+    """The output folder. It changes only files that its manifest or its journal lists."""
+
+    def __init__(self, path: Path, prefix: str, preprocessing: Preprocessing) -> None:
+        self.path, self._prefix, self._preprocessing = path, prefix, preprocessing
+        self._journal = path / UNFINISHED
+        with explaining_write_errors(path):
+            present = os.listdir(path) if path.exists() else []
+        lists = [path / MANIFEST] * (MANIFEST in present) + sorted(self._journal.glob("*.json"))
+        self._known = [shard for file in lists for shard in RecordIndex.load(file).shards]
+        own = {shard.name for shard in self._known} | ({TABLE} if lists else set())
+        others = [
+            name for name in present if name == TABLE or (".tfrec" in name and not name.startswith("."))
+        ]
+        if others := [name for name in others if name not in own or not name.startswith((prefix, TABLE))]:
+            raise KitError(
+                f"'{path}' already holds other records: {some(sorted(others))}. "
+                "Give each set a folder of its own, such as records/train and records/test."
+            )
+
+    def finished(self, signature: str) -> Shard | None:
+        for shard in self._known:
+            file = self.path / shard.name
+            if shard.signature == signature and (
+                not shard.ids or (file.is_file() and _crc32(file) == shard.crc32)
+            ):
+                return shard
+        return None
+
+    def write(
+        self,
+        number: int,
+        signature: str,
+        ids: list[str],
+        values: dict[str, list[int]],
+        images: Iterable[object],
+    ) -> Shard:
+        tf = tensorflow()
+        shard = Shard("", 0, [], np.empty((0, 3), "int64"), signature=signature)
+        places = []
+        draft = self._journal / "shard.partial"
+        with explaining_write_errors(self.path):
+            self._journal.mkdir(parents=True, exist_ok=True)
+            try:
+                with tf.io.TFRecordWriter(str(draft.absolute())) as writer:
+                    for row, (id, image) in enumerate(zip(ids, images, strict=True)):
+                        if not isinstance(image, bytes):
+                            shard.skipped[id] = str(image)
+                            continue
+                        example = tf.train.Example()
+                        feature = example.features.feature
+                        for name, column in values.items():
+                            feature[name].int64_list.value.append(column[row])
+                        feature["image"].bytes_list.value.append(image)
+                        feature["image_name"].bytes_list.value.append(id.encode())
+                        record = example.SerializeToString(deterministic=True)
+                        writer.write(record)
+                        shard.ids.append(id)
+                        places.append(
+                            (shard.bytes + HEADER + record.find(image), len(image), checksum(image))
+                        )
+                        shard.bytes += HEADER + len(record) + FOOTER
+            except tf.errors.OpError as error:
+                draft.unlink(missing_ok=True)
+                full = isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.OutOfRangeError)
+                raise OSError(28 if full else 5, error.message) from error
+            shard.name = f"{self._prefix}{number:02d}-{len(shard.ids)}.tfrec"
+            shard.places, shard.crc32 = np.array(places, "int64").reshape(-1, 3), _crc32(draft)
+            # The journal comes first, so that there is never a shard that the next run cannot call its own.
+            RecordIndex(self._preprocessing, [shard]).save(self._journal / f"{shard.name}.json")
+            self._known.append(shard)
+            if shard.ids:
+                with atomic(self.path / shard.name) as place:
+                    draft.replace(place)
+        return shard
+
+    def finish(self, table: Table, shards: list[Shard]) -> None:
+        with explaining_write_errors(self.path):
+            self._journal.mkdir(exist_ok=True)
+            for name in {shard.name for shard in self._known} - {shard.name for shard in shards}:
+                (self.path / name).unlink(missing_ok=True)
+            save_table(table, self.path / TABLE)
+            RecordIndex(self._preprocessing, shards).save(self.path / MANIFEST)
+            for entry in self._journal.iterdir():
+                entry.unlink()
+            self._journal.rmdir()
+
+
+def _crc32(file: Path) -> int:
+    crc = 0
+    with explaining_write_errors(file), file.open("rb") as stream:
+        while block := stream.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc

@@ -1,0 +1,1 @@
+"""The table, and reading one as people save it."""

@@ -1,0 +1,1 @@
+"""The machine: its accelerator, REPLICAS, the batch and the steps, the mesh, the hosts and the clock."""

@@ -1,0 +1,79 @@
+"""Several hosts that run the same program: joining them, and letting the first act for all."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from kitlib._arguments import whole_number
+from kitlib._errors import KitError
+
+T = TypeVar("T")
+
+
+def join(hosts: int | str | None, host: int | None, coordinator: str | None) -> None:
+    """Start jax.distributed, but only when asked: on a TPU VM it can wait for the metadata server."""
+    if hosts is None and host is None and coordinator is None:
+        return
+    if explicit := hosts not in (None, "auto") and host is not None and bool(coordinator):
+        hosts = whole_number("hosts", hosts, 1)
+        host = whole_number("host", host, 0, hosts - 1)
+    if not explicit and (hosts, host, coordinator) != ("auto", None, None):
+        raise KitError(
+            f"hosts={hosts!r}, host={host!r} and coordinator={coordinator!r} do not describe a cluster. Pass "
+            'hosts="auto" alone on a TPU pod slice, or all three, as in hosts=2, host=0, '
+            'coordinator="name:1234".'
+        )
+    import jax
+
+    if jax.distributed.is_initialized():
+        return
+    try:
+        if isinstance(hosts, int):
+            jax.distributed.initialize(coordinator, hosts, host, cluster_detection_method="deactivate")
+        else:
+            jax.distributed.initialize()
+    except (RuntimeError, ValueError) as error:
+        raise KitError(
+            f"The hosts could not be joined: {error} Call kit.setup(hosts=...) on every host, before any use "
+            "of JAX."
+        ) from error
+
+
+def _joined() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def is_leader() -> bool:
+    return not _joined() or sys.modules["jax"].process_index() == 0
+
+
+def say(message: str) -> None:
+    if is_leader():
+        print(message, flush=True)
+
+
+def on_leader(action: Callable[[], T]) -> T:
+    """Run `action` on the first host, and give every host its result or its KitError.
+
+    So only one host needs the run folder, and all take the same decisions.
+    """
+    if not _joined():
+        return action()
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    message = b""
+    if is_leader():
+        try:
+            message = pickle.dumps(action())  # It only travels between this job's hosts, and is never stored.
+        except KitError as error:
+            message = pickle.dumps(error)
+    # A power of two, because each new length is a new compilation.
+    buffer = np.zeros(1 << int(broadcast_one_to_all(np.int32(len(message).bit_length()))), np.uint8)
+    buffer[: len(message)] = np.frombuffer(message, np.uint8)
+    result = pickle.loads(np.asarray(broadcast_one_to_all(buffer), np.uint8).tobytes())
+    if isinstance(result, KitError):
+        raise result
+    return result

@@ -1,0 +1,102 @@
+"""What each batch holds, as pure functions of its number. The pixels come from pipeline.py."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kitlib.config.recipe import Config, augment_of
+from kitlib.config.schedule import validates
+from kitlib.data.ids import bare_ids
+from kitlib.hardware.batch import global_batch, steps_per_epoch
+from kitlib.inputs.augmentation.draws import Draws, draw_effects, draw_mixing, warps
+from kitlib.inputs.examples import Examples
+from kitlib.inputs.keys import id_keys, key
+from kitlib.inputs.sampling import Sampler
+
+
+class TrainingBatches:
+    """A fold's global batches, numbered across all its epochs."""
+
+    def __init__(self, config: Config, examples: Examples, fold: int, replicas: int) -> None:
+        self.config, self.fold = config, fold
+        self.training_rows = examples.training_rows(fold)
+        self.validation_rows = examples.validation_rows(fold)
+        sampler = Sampler(config, fold, self.training_rows, examples.positive)
+        self.epoch_size = sampler.size
+        self.size = global_batch(config.batch_size, replicas)
+        self.steps = steps_per_epoch(self.epoch_size, config.batch_size, replicas)
+        self._order = lru_cache(16)(sampler.order)
+        self._labels, self.outputs = examples.labels, examples.task.outputs
+        self._weights = examples.task.loss_weights(examples.labels, self._order(0), config.class_weights)
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch, positions = self._place(step)
+        return self._order(epoch)[positions]
+
+    def keys(self, step: int) -> np.ndarray:
+        return key(self.config.seed, self.fold, *self._place(step))
+
+    def inputs(self, step: int, metadata: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """All that the step takes, but the images."""
+        rows = self.rows(step)
+        draws, other = training_draws(self.config, self.keys(step))
+        labels, weights = (
+            values[rows] * (1 - other) + np.roll(values[rows], 1, axis=0) * other
+            for values in (self._labels, self._weights)
+        )
+        own = {name: values[rows] for name, values in metadata.items()}
+        return {"draws": draws, "metadata": own, "labels": labels, "weights": weights}
+
+    def work(self, epochs_done: int = 0, test_rows: int = 0) -> tuple[int, int]:
+        """The training steps and the prediction calls that the fold still needs."""
+        epochs = range(epochs_done, self.config.epochs)
+        held_out, test = (-(-rows // self.size) for rows in (len(self.validation_rows), test_rows))
+        validations = sum(validates(self.config, epoch) for epoch in epochs)
+        return len(epochs) * self.steps, validations * held_out + self.config.tta * (held_out + test)
+
+    def _place(self, step: int) -> tuple[int, np.ndarray]:
+        epoch, index = divmod(int(step), self.steps)
+        return epoch, np.arange(index * self.size, (index + 1) * self.size)
+
+
+def training_draws(config: Config, keys: np.ndarray) -> tuple[Draws, np.ndarray]:
+    mixing, other = draw_mixing(augment_of(config), keys, config.size)
+    return {**draw_effects(augment_of(config), keys, config.size), **mixing}, other
+
+
+class PredictionBatches:
+    """`rows` in order, in batches of one size: the last is padded by repeating its last row."""
+
+    def __init__(self, config: Config, rows: np.ndarray, ids: np.ndarray, size: int, views: int) -> None:
+        self.config, self.size, self.views, self.total = config, size, views, len(rows)
+        self.count = -(-len(rows) // size)
+        self._rows = rows
+        self._id_keys = id_keys(bare_ids(ids[rows]))
+        self.random = config.tta_views == "augment" and views > 1
+        # Only a random warp or crop needs new pixels from the host. Other views are made on the chip.
+        self.host_views = views if self.random and (warps(augment_of(config)) or config.crop_from) else 1
+
+    def mask(self, batch: int) -> np.ndarray:
+        return np.arange(batch * self.size, (batch + 1) * self.size) < self.total
+
+    def rows(self, batch: int) -> np.ndarray:
+        return self._rows[self._positions(batch)]
+
+    def keys(self, batch: int, view: int) -> np.ndarray:
+        return key(self.config.seed, self._id_keys[self._positions(batch)], view)
+
+    def draws(self, batch: int, view: int) -> Draws:
+        return view_draws(self.config, self.keys(batch, view), view, self.random)
+
+    def _positions(self, batch: int) -> np.ndarray:
+        return np.arange(batch * self.size, (batch + 1) * self.size).clip(max=self.total - 1)
+
+
+def view_draws(config: Config, keys: np.ndarray, view: int, random: bool) -> Draws:
+    """The same entries for every view, so that validation and all views share one compiled step."""
+    if config.tta_views == "flips":
+        return {"flips": np.tile(np.array([view & 1, view & 2, view & 4], bool), (len(keys), 1))}
+    draws = draw_effects(augment_of(config), keys, config.size)
+    return draws if random else {name: np.zeros_like(values) for name, values in draws.items()}

@@ -1,0 +1,145 @@
+"""The examples that a run can train on: the competition's rows, then the external ones."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from kitlib._errors import KitError, some, warn
+from kitlib.config.recipe import Config, source_size
+from kitlib.data.ids import bare_ids
+from kitlib.data.records.records import Records, check_records, stored_images, unrecorded_rows
+from kitlib.data.tables.table import (
+    FOLD,
+    Table,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+    target_columns,
+    task_of,
+)
+from kitlib.inputs.external import External, external_labels, label_words, renamed_frame
+from kitlib.inputs.metadata import as_numbers, as_word, column_sizes, require_columns
+from kitlib.tasks.kinds import Multiclass, Task
+
+ALL_ROWS = -1  # The "fold" of a final fit: like rows in fold -1, nothing is validated on.
+
+
+class Examples:
+    def __init__(self, config: Config, train: Records, external: Sequence[Records | External] = ()) -> None:
+        check_records(train, "train")
+        external = [external] if isinstance(external, Records | External) else external
+        self.external = [part if isinstance(part, External) else External(part) for part in external]
+        self.records = [train, *(part.records for part in self.external)]
+        self.table = table = train.table
+        _check_task(config, table)
+        self.task, own_labels = _own_task(config, table, self.external)
+        theirs = [external_labels(part, self.task, config.train_target) for part in self.external]
+        self.labels = np.concatenate([own_labels, *theirs])
+        self.positive = self.task.scored(self.labels)[:, 0] >= 0.5
+        self.ids = np.concatenate([bare_ids(records.ids) for records in self.records])
+        self.source = np.repeat(np.arange(len(self.records)), [len(records) for records in self.records])
+        self.groups = np.concatenate([group_keys(records.table) for records in self.records])
+        # By id, because other people's records may hold the same patient under another code.
+        listed = [pd.Series(group_keys(rows), bare_ids(rows.ids)) for rows in (table, unrecorded_rows(train))]
+        self._groups_in_table = pd.Index(pd.concat(listed).reindex(self.ids))
+        self.folds = fold_numbers(table) if FOLD in table.frame else np.full(len(table), ALL_ROWS)
+        self.metadata = self._metadata(config.metadata)
+        self.metadata_sizes = column_sizes(self.metadata, config.metadata)
+        # Sorted, so that the order of a table's rows or of its shards changes nothing.
+        self.by_id = np.lexsort((self.ids.astype(str), self.source))
+        smallest = min(stored_images(records).preprocessing.size for records in self.records)
+        if smallest < source_size(config):
+            warn(
+                f"Records of {smallest} px are enlarged to {source_size(config)} px, which adds no detail. "
+                "Write larger records, or lower the size."
+            )
+
+    def fold_numbers(self) -> list[int]:
+        return sorted(set(self.folds.tolist()) - {ALL_ROWS}) or [ALL_ROWS]
+
+    def validation_rows(self, fold: int) -> np.ndarray:
+        return np.flatnonzero((self.folds == fold) & (fold != ALL_ROWS))
+
+    def training_rows(self, fold: int) -> np.ndarray:
+        """All rows that share neither an id nor a group with the validation fold."""
+        held_out = self.validation_rows(fold)
+        shared = self._groups_in_table.isin(self.groups[held_out])
+        groups = pd.Index(self.groups)
+        shared |= groups.isin(self.groups[held_out]) | (groups.isin(self.groups[shared]) & (self.source > 0))
+        return self.by_id[~shared[self.by_id]]
+
+    def describe_external(self, rows: np.ndarray) -> list[str]:
+        used = np.bincount(self.source[rows], minlength=len(self.records))
+        return [
+            f"external[{index}]: {used[index + 1]:,} rows used, {len(records) - used[index + 1]:,} left out "
+            "for sharing an id or a group with the validation fold"
+            for index, records in enumerate(self.records[1:])
+        ]
+
+    def _metadata(self, columns: Sequence[str]) -> pd.DataFrame:
+        own = self.table.frame
+        require_columns(own, columns, "The training table", "Correct `metadata`.")
+        frames = [own[list(columns)]]
+        for part in self.external:
+            frame = renamed_frame(part)
+            remedy = "Map one to it with kit.External(records, columns={...}), or add it empty."
+            require_columns(frame, columns, "The external table", remedy)
+            numbers = {
+                name: as_numbers(frame[name]) for name in columns if pd.api.types.is_numeric_dtype(own[name])
+            }
+            frames.append(frame[list(columns)].assign(**numbers))
+        return pd.concat(frames, ignore_index=True)
+
+
+def fold_name(fold: int) -> str:
+    return "all rows" if fold == ALL_ROWS else f"fold {fold}"
+
+
+def chosen_folds(folds: Iterable[int] | None, known: list[int]) -> list[int]:
+    if folds is None:
+        return known
+    chosen = list(folds) if isinstance(folds, Iterable) else []
+    if not chosen or any(fold not in known for fold in chosen):
+        raise KitError(f"folds={folds!r} is not valid. Give a list of some of these: {known}.")
+    return sorted({int(fold) for fold in chosen})
+
+
+def _check_task(config: Config, table: Table) -> None:
+    if leaked := [name for name in config.metadata if name in (*target_columns(table), FOLD, table.id)]:
+        raise KitError(
+            f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it."
+        )
+    target_columns(table)
+    for name in ("train_target", "positive_share"):
+        if getattr(config, name) is not None and table.task != "binary":
+            raise KitError(
+                f"{name} needs a binary target, but this table's is {table.task}. Leave it as None."
+            )
+
+
+def _own_task(config: Config, table: Table, external: Sequence[External]) -> tuple[Task, np.ndarray]:
+    if config.train_target is None:
+        return task_of(table), label_matrix(table)
+    name = config.train_target
+    require_columns(table.frame, [name], "The training table", "Correct `train_target`.")
+    if (empty := table.frame[name].isna().to_numpy()).any():
+        raise KitError(
+            f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, for example with 'unknown'."
+        )
+    words = table.frame[name].map(as_word).to_numpy(object)
+    if config.positive_class not in words:
+        raise KitError(
+            f"positive_class={config.positive_class!r} is not in {name!r}: {some(sorted(set(words)), 12)}."
+        )
+    if (differ := (words == config.positive_class) != (label_matrix(table)[:, 0] == 1)).any():
+        raise KitError(
+            f"{name} = {config.positive_class!r} must mark exactly the positive rows, but it disagrees with "
+            f"{table.target!r} for {some(table.ids[differ])}. Give all positives that one class."
+        )
+    # An external set adds a class only where the user's map names it.
+    named = {as_word(ours) for part in external for ours in part.labels.values()}
+    added = {word for part in external if part.labels for word in label_words(part, name) if word in named}
+    classes = tuple(sorted({*words, *added}))
+    task = Multiclass(classes, config.positive_class)
+    return task, task.labels(pd.DataFrame(words))

@@ -1,0 +1,221 @@
+"""`audit`: what would make a cross-validation score look better than the model is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib._display import Report
+from kitlib._errors import KitError, some
+from kitlib.data.ids import bare_ids
+from kitlib.data.records.records import Records
+from kitlib.data.tables.table import FOLD, Table, check_table, fold_numbers, group_keys, label_matrix
+from kitlib.leaks.columns import predictive_columns, training_only_columns
+from kitlib.leaks.duplicates import find_duplicates
+
+_SHOWN = 5
+_NO_PAIRS = {"a": "int64", "b": "int64", "similarity": "float64", "exact": "bool"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit(Report):
+    """What `audit` found. The sets are named "train", "test", "external 0", "external 1" and so on.
+
+    Attributes:
+        duplicates: A row for each pair of copies: `id_a`, `id_b`, `set_a`, `set_b`, `similarity`,
+            `exact` (the same bytes), `crosses` (folds or sets) and `conflict` (their labels differ).
+        shared_ids: Each `id` that is in several sets, and those `places`.
+        shared_groups: Each `group` that is in several folds or sets, and those `places`.
+        training_only_columns: The columns that the test set lacks.
+        predictive_columns: The columns that alone predict the label nearly perfectly, with their AUC.
+
+    >>> kit.audit(train, test).training_only_columns
+    ('diagnosis', 'benign_malignant')
+    """
+
+    duplicates: pd.DataFrame
+    shared_ids: pd.DataFrame
+    shared_groups: pd.DataFrame
+    training_only_columns: tuple[str, ...]
+    predictive_columns: dict[str, float]
+    _sizes: dict[str, int]
+    _unchecked: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """False where ids, groups or duplicates cross folds or sets. Columns and labels only warn."""
+        return self.shared_ids.empty and self.shared_groups.empty and not self.duplicates["crosses"].any()
+
+    def _sections(self) -> list[str | pd.DataFrame]:
+        sizes = ", ".join(f"{name} ({size:,} rows)" for name, size in self._sizes.items())
+        sections: list[str | pd.DataFrame] = [f"Audit of {sizes}: {'ok' if self.ok else 'leaks found'}"]
+        pairs = self.duplicates
+        drop = "Where sets overlap, drop those rows from one that you train on."
+        findings = [
+            ("Leak: ids in more than one set", self.shared_ids, drop),
+            (
+                "Leak: groups in more than one fold or set",
+                self.shared_groups,
+                f"make_folds(table, replace=True) keeps each group in one fold. {drop}",
+            ),
+            (
+                "Leak: pairs of duplicates across folds or sets",
+                pairs[pairs["crosses"]],
+                "make_folds(table, duplicates=report.duplicates, replace=True) keeps each in one fold. "
+                + drop,
+            ),
+            (
+                "Warning: pairs of duplicates whose labels conflict",
+                pairs[pairs["conflict"]],
+                "Correct the labels, or drop the rows.",
+            ),
+            (
+                "Pairs of duplicates within one fold or set",
+                pairs[~pairs["crosses"]],
+                "Pass duplicates=report.duplicates whenever you make folds, so that they stay together.",
+            ),
+        ]
+        for title, rows, remedy in findings:
+            if len(rows):
+                sections += [f"{title}: {len(rows):,}. {remedy}", rows.iloc[:_SHOWN, :6]]
+        if self.training_only_columns:
+            names = some(self.training_only_columns, 20)
+            sections.append(f"Warning: columns that exist in training only: {names}. They cannot be inputs.")
+        if self.predictive_columns:
+            names = some((f"{name} (AUC {auc:.3f})" for name, auc in self.predictive_columns.items()), 20)
+            sections.append(
+                f"Warning: columns that predict the label nearly perfectly: {names}. "
+                "Keep them out of the inputs, unless they are known before the label is."
+            )
+        if len(sections) == 1:
+            sections.append("No shared ids or groups, duplicates or suspect columns were found.")
+        if self._unchecked:
+            sections.append(f"Not checked: {'; '.join(self._unchecked)}.")
+        return sections
+
+
+def audit(train: Records | Table, test: Records | Table | None = None, external: Iterable[Any] = ()) -> Audit:
+    """Look for leaks: shared ids and groups, duplicate pictures, and columns that give the label away.
+
+    Args:
+        train, test: Records, or a Table for the checks that need no pictures.
+        external: What `cross_validate` takes as external data.
+
+    Returns:
+        The Audit, which shows itself as a report. `.ok` is False where something crosses folds or sets.
+
+    >>> from kitlib import read_table
+    >>> rows = pd.DataFrame({"id": list("abcd"), "patient": list("ppqr"), "fold": [0, 1, 0, 1]})
+    >>> report = audit(read_table(rows, id="id", group="patient"))
+    >>> report.ok, report.shared_groups.values.tolist()
+    (False, [['p', 'fold 0, fold 1']])
+    """
+    given = _name_sets(train, test, external)
+    sets = {name: getattr(item, "records", item) for name, item in given.items()}
+    tables = {name: one.table if isinstance(one, Records) else check_table(one) for name, one in sets.items()}
+    records = {name: one for name, one in sets.items() if isinstance(one, Records)}
+    main = tables["train"]
+    rows = pd.concat([_describe(name, table, main) for name, table in tables.items()], ignore_index=True)
+    relabelled = [name for name, item in given.items() if getattr(item, "labels", None)]
+    rows.loc[rows["set"].isin(relabelled), "label"] = None  # Their own labels mean something else.
+
+    ungrouped = [name for name in tables if rows.loc[rows["set"] == name, "group"].isna().all()]
+    unchecked = {
+        "folds, since the table has none yet": FOLD not in main.frame,
+        "the test set and training-only columns, since no test set was given": test is None,
+        f"groups in {some(ungrouped)}, for lack of a group column": ungrouped,
+        f"pictures in {some(n for n in sets if n not in records)}, which needs Records": records != sets,
+        "labels, since the table has none": main.task is None,
+    }
+    return Audit(
+        duplicates=_duplicates(list(records.values()), rows[rows["set"].isin(list(records))]),
+        shared_ids=_shared(rows.assign(id=bare_ids(rows["id"])), "id"),
+        shared_groups=_shared(rows, "group"),
+        training_only_columns=() if test is None else training_only_columns(main, tables["test"]),
+        predictive_columns=predictive_columns(main),
+        _sizes={name: len(table) for name, table in tables.items()},
+        _unchecked=tuple(what for what, skipped in unchecked.items() if skipped),
+    )
+
+
+def _name_sets(train: object, test: object, external: Any) -> dict[str, Any]:
+    if not isinstance(external, Iterable) or isinstance(external, str | pd.DataFrame):
+        external = [] if external is None else [external]
+    given = {"train": train} if test is None else {"train": train, "test": test}
+    given |= {f"external {number}": item for number, item in enumerate(external)}
+    for name, item in given.items():
+        if not isinstance(getattr(item, "records", item), Records | Table):
+            raise KitError(
+                f"`{name}` must be Records or a Table, but it is a {type(item).__name__}. "
+                "Make one with write_records, open_records or read_table."
+            )
+    return given
+
+
+def _describe(name: str, table: Table, train: Table) -> pd.DataFrame:
+    """Each row's id, set, place (its fold or set), group and label. The last two can be missing."""
+    place: Any = name
+    if name == "train" and FOLD in table.frame:
+        place = "fold " + fold_numbers(table).astype(str).astype(object)
+    columns = {"id": table.ids, "set": name, "place": place}
+    return pd.DataFrame(
+        {**columns, "group": _groups(table, train), "label": _labels(table, train)}, dtype=object
+    )
+
+
+def _groups(table: Table, train: Table) -> np.ndarray | None:
+    if table.group is None:  # A test table is usually read without `group`, though it has the column.
+        same = [
+            name for name in table.frame if train.group and str(name).casefold() == train.group.casefold()
+        ]
+        if not same:
+            return None
+        table = replace(table, group=same[0])
+    keys = pd.Series(group_keys(table), dtype=object)
+    known = keys.to_numpy() != group_keys(replace(table, group=None))
+    column = table.frame[table.group]
+    if column.dtype.kind in "iuf":  # Read as a number, the group "007" is 7, or 7.0 if some are missing.
+        spellings = pd.unique(group_keys(train))
+        spelling_of = dict(zip(pd.to_numeric(spellings, errors="coerce"), spellings, strict=True))
+        keys[:] = [spelling_of.get(number, key) for number, key in zip(column, keys, strict=True)]
+    return keys.where(known).to_numpy(dtype=object)
+
+
+def _labels(table: Table, train: Table) -> np.ndarray | None:
+    """Text that is equal for equal labels, where the set is labelled in the same way as the training set."""
+    if table.task is None or table.task != train.task:
+        return None
+    theirs, ours = set(table.classes), set(train.classes)
+    if (table.task == "multiclass" and not theirs <= ours) or (table.task == "multilabel" and theirs != ours):
+        return None
+    names = np.array(["positive"] if table.task == "binary" else table.classes, object)
+    order = np.argsort(names)
+    return np.where(label_matrix(table)[:, order] > 0.5, names[order] + "\n", "").sum(axis=1)
+
+
+def _shared(rows: pd.DataFrame, key: str) -> pd.DataFrame:
+    seen = rows[[key, "place"]].dropna().drop_duplicates()
+    seen = seen[seen[key].duplicated(keep=False)]
+    places: dict[str, list[str]] = {}
+    for value, place in sorted(zip(seen[key], seen["place"], strict=True)):
+        places.setdefault(value, []).append(place)
+    return pd.DataFrame({key: list(places), "places": list(map(", ".join, places.values()))}, dtype=object)
+
+
+def _duplicates(sets: list[Records], rows: pd.DataFrame) -> pd.DataFrame:
+    pairs = find_duplicates(sets) if sets else pd.DataFrame(columns=list(_NO_PAIRS)).astype(_NO_PAIRS)
+    a, b = (rows.iloc[pairs[side]].reset_index(drop=True) for side in "ab")
+    return pd.DataFrame(
+        {
+            "id_a": a["id"],
+            "id_b": b["id"],
+            "set_a": a["set"],
+            "set_b": b["set"],
+            "similarity": pairs["similarity"],
+            "exact": pairs["exact"],
+            "crosses": a["place"] != b["place"],
+            "conflict": a["label"].notna() & b["label"].notna() & (a["label"] != b["label"]),
+        }
+    )

@@ -1,0 +1,88 @@
+"""What the kit needs of a backbone, and what its own families share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import keras
+import numpy as np
+
+from kitlib._errors import KitError
+from kitlib.config.catalog import HUB, IMAGENET_SCALING, NAMED_WEIGHTS, check_size, check_weights
+from kitlib.models.layers import InputScaling, Tensor
+from kitlib.models.weights.filling import fill, is_scaling
+from kitlib.models.weights.finding import download, from_disk, from_hub, source_in_words
+from kitlib.models.weights.weight_files import WeightFile, read_weight_file
+
+
+class Backbone(ABC):
+    @property
+    def architecture(self) -> str | None:
+        """What a run stores so that it can build this again, where the name is not enough."""
+        return None
+
+    @abstractmethod
+    def build(self, size: int) -> keras.Model:
+        """A model from images in 0-255 to features, in Keras's global precision. It scales its own input."""
+
+    @abstractmethod
+    def load_weights(self, model: keras.Model, weights: str | None) -> None:
+        """Fill what `build` made, and its input scaling: all of it or, on an error, none."""
+
+
+class BuiltIn(Backbone):
+    """A family that the kit writes in Keras. The order and shapes of its weights depend on `name` alone."""
+
+    model: ClassVar[type[keras.Model]] = keras.Model
+    matches_by_order: ClassVar[bool] = True  # Whether a file's layers may be matched without their names.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def features(self, x: Tensor) -> Tensor:
+        """From scaled images to [batch, channels]."""
+
+    @abstractmethod
+    def published(self, weights: str = "imagenet") -> str:
+        """Where its pretrained weights are: an address, or "hf:<owner>/<repo>"."""
+
+    def input_scaling(self, file: WeightFile) -> list[np.ndarray]:
+        """The mean and the deviation, in pixel values, that the file's weights were trained with."""
+        return file.scaling or list(np.array(IMAGENET_SCALING))
+
+    def layer_name(self, in_file: str) -> str:
+        return in_file
+
+    def how_to_get(self) -> str:
+        source = source_in_words(self.published())
+        return (
+            f"weights='imagenet' downloads those of {self.name}; with the internet off, attach {source} as a "
+            "dataset."
+        )
+
+    def build(self, size: int) -> keras.Model:
+        check_size(self.name, size)
+        images = keras.Input((size, size, 3), name="images")
+        return self.model(images, self.features(InputScaling(name="scaling")(images)), name=self.name)
+
+    def find_weights(self, weights: str) -> Path:
+        if weights.startswith(HUB):
+            return from_hub(weights, with_config=True)
+        if weights not in NAMED_WEIGHTS:
+            return from_disk(weights, self.name, self.how_to_get())
+        source = self.published(weights)
+        return from_hub(source) if source.startswith(HUB) else download(source)
+
+    def load_weights(self, model: keras.Model, weights: str | None) -> None:
+        check_weights(self.name, weights)
+        if weights is None:
+            return
+        file = read_weight_file(path := self.find_weights(weights))
+        file = replace(file, layers=[(self.layer_name(name), arrays) for name, arrays in file.layers])
+        own = next((arrays for name, arrays in file.layers if name == "scaling" and is_scaling(arrays)), None)
+        try:
+            fill(model, file, own or self.input_scaling(file), by_order=self.matches_by_order)
+        except KitError as error:
+            raise KitError(f"'{path}' {error}. {self.how_to_get()}") from None

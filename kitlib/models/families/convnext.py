@@ -1,0 +1,57 @@
+"""ConvNeXt, with its layers in the order of Keras's weight files."""
+
+import re
+
+from keras import layers
+
+from kitlib.models.families.base import BuiltIn
+from kitlib.models.layers import Depthwise, LayerScale, Normal, Tensor, conv
+from kitlib.models.weights import finding
+
+_WIDTH_AND_REPEATS = {
+    "convnext_tiny": (96, (3, 3, 9, 3)),
+    "convnext_small": (96, (3, 3, 27, 3)),
+    "convnext_base": (128, (3, 3, 27, 3)),
+    "convnext_large": (192, (3, 3, 27, 3)),
+}
+_DEVIATION = 0.02
+
+
+class ConvNeXt(BuiltIn):
+    def features(self, x: Tensor) -> Tensor:
+        width, stages = _WIDTH_AND_REPEATS[self.name]
+        for stage, repeats in enumerate(stages):
+            if stage == 0:
+                x = _norm(_patches(x, width, 4, "stem_conv"), "stem_layernorm")
+            else:
+                x = _norm(x, f"downsampling_layernorm_{stage - 1}")
+                x = _patches(x, width * 2**stage, 2, f"downsampling_conv_{stage - 1}")
+            for repeat in range(repeats):
+                x = _block(x, f"stage_{stage}_block_{repeat}_")
+        return _norm(layers.GlobalAveragePooling2D(name="pool")(x), "head_layernorm")
+
+    def published(self, weights: str = "imagenet") -> str:
+        return f"{finding.RELEASES['convnext']}{self.name}_notop.h5"
+
+    def layer_name(self, in_file: str) -> str:
+        # Keras prefixes its names, and leaves the last layer unnamed when it has no classifier.
+        return re.sub(
+            r"^layer_normalization(_\d+)?$", "head_layernorm", re.sub(r"^convnext_[a-z]+_", "", in_file)
+        )
+
+
+def _block(x: Tensor, prefix: str) -> Tensor:
+    branch = _norm(Depthwise(7, use_bias=True, name=f"{prefix}depthwise_conv")(x), f"{prefix}layernorm")
+    for number, (units, activation) in enumerate([(4 * x.shape[-1], "gelu"), (x.shape[-1], None)], start=1):
+        name = f"{prefix}pointwise_conv_{number}"
+        branch = layers.Dense(units, activation, kernel_initializer=Normal(_DEVIATION), name=name)(branch)
+    return layers.Add(name=f"{prefix}add")([x, LayerScale(name=f"{prefix}layer_scale")(branch)])
+
+
+def _patches(x: Tensor, channels: int, side: int, name: str) -> Tensor:
+    start = Normal(_DEVIATION)
+    return conv(x, channels, side, side, padding="valid", use_bias=True, kernel_initializer=start, name=name)
+
+
+def _norm(x: Tensor, name: str) -> Tensor:
+    return layers.LayerNormalization(epsilon=1e-6, name=name)(x)

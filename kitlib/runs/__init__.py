@@ -1,0 +1,1 @@
+"""What users call to train, and the `Run` that they get. The engine is loaded on first use."""

@@ -1,0 +1,118 @@
+"""`diagnose`: the speed of each stage of training, by itself."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib._arguments import whole_number
+from kitlib._optional import tensorflow
+from kitlib.config.blueprint import Blueprint
+from kitlib.config.recipe import Config, check_config, precision_on, source_size
+from kitlib.data.records.records import Records
+from kitlib.hardware.devices import current
+from kitlib.hardware.hosts import say
+from kitlib.inputs.batches import TrainingBatches
+from kitlib.inputs.examples import ALL_ROWS, Examples
+from kitlib.inputs.metadata import Encoder
+from kitlib.inputs.pipeline import INPUT_REMEDY, decoded_images, iterate, training_batches, training_images
+from kitlib.inputs.readers import RecordImages
+
+_WARM_UP = 2
+_REMEDIES = {
+    "input": INPUT_REMEDY,
+    "transfer": "Only smaller images send fewer bytes.",
+    "compute": "That is as it should be: only a smaller backbone or size would be faster.",
+}
+
+
+def diagnose(config: Config, train: Records, *, batches: int = 20) -> pd.Series:
+    """Time each stage of training by itself, on this machine.
+
+    Args:
+        config: The recipe.
+        train: The training records.
+        batches: How many global batches to time.
+
+    Returns:
+        Images per second. `read`, `decode` and `augment` are the host's stages alone, and `input` is all of
+        them together. `.attrs["bottleneck"]` names the slowest of `input`, `transfer` and `compute`, which
+        run side by side.
+
+    >>> speeds = kit.diagnose(config, train, batches=2)  # doctest: +ELLIPSIS
+    Compiling ...
+    The bottleneck is ...
+    """
+    check_config(config)
+    count, hardware = whole_number("batches", batches, 1), current()
+    examples = Examples(config, train)
+    plan = TrainingBatches(config, examples, ALL_ROWS, hardware.replicas)
+    metadata = Encoder.fit(examples.metadata, examples.metadata_sizes).encode(examples.metadata)
+    seconds, batch = _host_seconds(plan, train, metadata, count)
+    seconds |= _device_seconds(config, examples, batch, count)
+    speeds = (count * plan.size / pd.Series(seconds)).rename("images/s")
+    slowest = speeds.attrs["bottleneck"] = str(speeds[list(_REMEDIES)].idxmin())
+    say(f"The bottleneck is {slowest}, at {speeds[slowest]:,.0f} images/s. {_REMEDIES[slowest]}")
+    return speeds
+
+
+def _host_seconds(
+    plan: TrainingBatches, train: Records, metadata: dict[str, np.ndarray], count: int
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The stages' times, and one batch."""
+    from kitlib.hardware.mesh import Placement
+
+    steps, own = range(_WARM_UP + count), Placement(current()).own_rows(plan.size)
+    numbers, images = tensorflow().data.Dataset.range(len(steps)), RecordImages([train])
+    unread = iter(steps)
+    seconds = {"read": _time(lambda: images.read(plan.rows(next(unread))[own]), count)}
+    stages = {"decode": decoded_images(images, own, numbers, plan.rows, source_size(plan.config))}
+    first = tensorflow().constant(next(iterate(stages["decode"], images, plan.rows, steps))[0])
+    stages["augment"] = training_images(plan.config, images, own, numbers, plan.rows, plan.keys, first)
+    for name, dataset in stages.items():
+        seconds[name] = _time_stream(iterate(dataset, images, plan.rows, steps), count)
+    seconds["input"] = _time_stream(training_batches(plan, images, metadata, own, steps), count)
+    with closing(training_batches(plan, images, metadata, own, range(1))) as stream:
+        return seconds, next(stream)
+
+
+def _device_seconds(
+    config: Config, examples: Examples, batch: dict[str, Any], count: int
+) -> dict[str, float]:
+    import jax
+
+    from kitlib.engine.step import TrainingStep, explaining_memory
+    from kitlib.hardware.mesh import Placement
+    from kitlib.models.backbones import backbone_of
+
+    placement = Placement(current())
+    blueprint = Blueprint(config, examples.task, examples.metadata_sizes, backbone_of(config).architecture)
+    step = TrainingStep(blueprint, precision_on(config, current()), placement)
+    say("Compiling the training step. A large backbone takes minutes.")
+    compiled, state = step.compiled, placement.replicate(step.initial_state())
+    on_devices, rate = placement.split(batch), placement.replicate(np.array(0, np.float32))
+
+    def compute() -> None:
+        nonlocal state
+        state, loss = compiled(state, on_devices, rate)
+        loss.block_until_ready()
+
+    with explaining_memory(config):
+        transfer = _time(lambda: jax.block_until_ready(placement.split(batch)), count)
+        return {"transfer": transfer, "compute": _time(compute, count)}
+
+
+def _time_stream(stream: Iterator[Any], count: int) -> float:
+    return _time(lambda: next(stream), count)
+
+
+def _time(action: Callable[[], object], count: int) -> float:
+    for _ in range(_WARM_UP):
+        action()
+    began = time.perf_counter()
+    for _ in range(count):
+        action()
+    return time.perf_counter() - began

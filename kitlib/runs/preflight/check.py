@@ -1,0 +1,195 @@
+"""`preflight`: will a run fit on a TPU, and how long will it take at the least?"""
+
+import json
+import pickle
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kitlib._arguments import check_choice
+from kitlib._display import Report
+from kitlib._errors import KitError
+from kitlib._optional import require
+from kitlib.config.blueprint import Blueprint
+from kitlib.config.recipe import Config, check_config
+from kitlib.data.folds.splitting import check_folds
+from kitlib.data.records.records import Records, check_records
+from kitlib.data.tables.table import FOLD
+from kitlib.hardware.clock import duration
+from kitlib.hardware.devices import check_cores, current
+from kitlib.inputs.batches import TrainingBatches
+from kitlib.inputs.examples import Examples
+from kitlib.inputs.external import External
+from kitlib.runs.preflight import compiler
+from kitlib.runs.preflight.compiler import GIB, TARGETS, Target
+
+_HEADROOM = 0.9
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Preflight(Report):
+    """What the compiler said. `fits` is None where nothing was checked, and `reason` then says why.
+
+    `memory_per_chip` is in bytes. `hours` is an estimate, and a lower bound.
+
+    >>> kit.preflight(config, train).batch_size_to_try is None  # doctest: +SKIP
+    True
+    """
+
+    target: str
+    replicas: int
+    precision: str
+    fits: bool | None = None
+    reason: str | None = None
+    memory_per_chip: int | None = None
+    batch_size_to_try: int | None = None
+    hours: float | None = None
+    _config: Config
+    _steps: int
+    _figures: dict[str, Any] = field(default_factory=dict)
+
+    def _sections(self) -> list[str | pd.DataFrame]:
+        title = f"Preflight for {self.target}: "
+        if self.fits is None:
+            return [title + "not checked", str(self.reason)]
+        limit = _in_words(TARGETS[self.target].memory)
+        used = "more than its" if self.memory_per_chip is None else f"{_in_words(self.memory_per_chip)} of"
+        facts = (
+            f"batch_size={self._config.batch_size} × {self.replicas} replica(s) at {self._config.size} px in "
+            f"{self.precision}: each chip needs {used} {limit}."
+        )
+        if not self.fits:
+            smaller = f"batch_size={self.batch_size_to_try}" if self.batch_size_to_try else "a smaller size"
+            split = ", or a larger cores_per_replica" if self.replicas > 1 else ""
+            return [title + "does not fit", facts, f"Try {smaller}{split}, and check again."]
+        return [
+            title + "fits",
+            facts,
+            f"Estimate: at least {duration(3600 * (self.hours or 0))} for {self._steps:,} steps and the "
+            "predictions.",
+            "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak "
+            "rates. Nothing was run. Compiling, input and saving come on top, and real chips stay below "
+            "their peak.",
+        ]
+
+
+def preflight(
+    config: Config,
+    train: Records,
+    target: str = "v5e-8",
+    *,
+    test: Records | None = None,
+    external: Sequence[Records | External] = (),
+    cores_per_replica: int = 1,
+) -> Preflight:
+    """Compile the steps that `cross_validate` would run on a TPU, without one.
+
+    It needs the extra `preflight`. A large backbone takes many minutes.
+
+    Args:
+        config: The recipe.
+        train: The training records.
+        target: "v5e-8", "v5e-1" or "v6e-1".
+        test, external: As for `cross_validate`. They count in the estimate of the time.
+        cores_per_replica: As for `setup`.
+
+    Returns:
+        The Preflight, which says whether the run fits, and how long it takes at the least.
+
+    >>> kit.preflight(config, train, "v5e-8").fits  # doctest: +SKIP
+    True
+    """
+    check_config(config)
+    check_choice("target", target, TARGETS)
+    chip = TARGETS[target]
+    check_cores(cores_per_replica, chip.chips)
+    if FOLD in check_records(train, "train").table.frame:
+        check_folds(train.table)
+    examples, replicas = Examples(config, train, external), chip.chips // cores_per_replica
+    test_rows = 0 if test is None else len(check_records(test, "test"))
+    plans = (TrainingBatches(config, examples, fold, replicas) for fold in examples.fold_numbers())
+    steps, calls = np.sum([plan.work(test_rows=test_rows) for plan in plans], axis=0).tolist()
+    precision = "bfloat16" if config.precision == "auto" else config.precision
+    report = Preflight(target=target, replicas=replicas, precision=precision, _config=config, _steps=steps)
+    if reason := compiler.why_unavailable():
+        return replace(report, reason=reason)
+
+    print(f"Compiling for {target}. A large backbone takes many minutes.", flush=True)
+    figures = _compile(_job(config, examples, target, cores_per_replica), chip)
+    if "crash" in figures:
+        return replace(report, reason=figures["crash"])
+    training, prediction = figures["training"], figures.get("prediction")
+    memory = training["memory"]
+    if prediction and prediction["memory"]:  # Validation runs while the chip holds the training state.
+        memory = max(memory, prediction["memory"] + figures["state"] - figures["weights"])
+    report = replace(report, memory_per_chip=memory, _figures=figures)
+    if not (prediction and prediction["fits"] and memory <= chip.memory):
+        smaller = smaller_batch(config.batch_size, memory, figures["state"], chip.memory)
+        return replace(report, fits=False, batch_size_to_try=smaller)
+    seconds = steps * _least_seconds(training, chip) + calls * _least_seconds(prediction, chip)
+    return replace(report, fits=True, hours=seconds / 3600)
+
+
+def smaller_batch(batch_size: int, needed: int | None, fixed: int, limit: int) -> int | None:
+    """What would fit if all but the `fixed` bytes shrank with the batch. TPUs like multiples of 8.
+
+    >>> smaller_batch(64, needed=33 * GIB, fixed=GIB, limit=16 * GIB)
+    24
+    """
+    share = 0.5 if needed is None else (_HEADROOM * limit - fixed) / max(needed - fixed, 1)
+    size = min(int(batch_size * share), batch_size - 1)
+    return None if size < 1 else size // 8 * 8 or size
+
+
+def _in_words(memory: int) -> str:
+    return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
+
+
+def _least_seconds(step: dict[str, Any], chip: Target) -> float:
+    return max(step["flops"] / chip.flops_per_second, step["bytes_accessed"] / chip.bytes_per_second)
+
+
+def _job(config: Config, examples: Examples, target: str, cores_per_replica: int) -> bytes:
+    blueprint, layers = Blueprint(config, examples.task, examples.metadata_sizes), {}
+    if callable(config.backbone):
+        current()
+        import keras
+
+        from kitlib.models.backbones import backbone_of
+
+        blueprint = replace(blueprint, architecture=backbone_of(config).architecture)
+        registered = keras.saving.get_custom_objects().items()
+        layers = {name: layer for name, layer in registered if f'"{name}"' in str(blueprint.architecture)}
+    job = {
+        "blueprint": blueprint.to_dict(),
+        "loss": config.loss,
+        "layers": layers,
+        "target": target,
+        "cores_per_replica": cores_per_replica,
+    }
+    # What a notebook defines cannot be imported by the child, so it travels by value. It is never stored.
+    by_value = layers or callable(config.loss)
+    return (require("cloudpickle", "Checking your own functions") if by_value else pickle).dumps(job)
+
+
+def _compile(job: bytes, chip: Target) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "figures.json"
+        child = compiler.run_python(chip, ["-m", f"{__package__}.child", str(answer)], job)
+        if not answer.exists():
+            last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-3:])[-600:]
+            cause = (
+                "It was killed, most likely for this machine's memory."
+                if child.returncode == -9
+                else last_words
+            )
+            return {"crash": f"The compiler's process ended with code {child.returncode}. {cause}"}
+        figures = json.loads(answer.read_text(encoding="utf-8"))
+    if "error" in figures:
+        raise KitError(figures["error"])
+    return figures

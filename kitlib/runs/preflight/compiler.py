@@ -1,0 +1,118 @@
+"""The TPU compiler in libtpu: what it can compile for, how to start it, and what it reports."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from kitlib._files import PACKAGE
+
+GIB = 2**30
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
+
+
+@dataclass(frozen=True)
+class Target:
+    topology: str
+    accelerator_type: str
+    chips: int
+    memory: int  # What the compiler lets a program use.
+    flops_per_second: float  # In bfloat16.
+    bytes_per_second: float
+
+
+TARGETS = {
+    "v5e-8": Target("v5e:2x4", "v5litepod-8", 8, int(15.75 * GIB), 197e12, 819e9),
+    "v5e-1": Target("v5e:1x1", "v5litepod-1", 1, int(15.75 * GIB), 197e12, 819e9),
+    "v6e-1": Target("v6e:1x1", "v6e-1", 1, int(31.25 * GIB), 918e12, 1600e9),
+}
+
+
+def why_unavailable() -> str | None:
+    """Why the compiler cannot run here. Another libtpu than the one JAX asks for crashes the process."""
+    from packaging.requirements import Requirement
+
+    jax = metadata.version("jax")
+    remedy = f'In a CPU notebook, run: pip install "jax[tpu]=={jax}"'
+    try:
+        libtpu = metadata.version("libtpu")
+    except metadata.PackageNotFoundError:
+        return f"libtpu, which holds the TPU compiler, is not installed. {remedy}"
+    for wanted in map(Requirement, metadata.requires("jax") or ()):
+        if wanted.name == "libtpu" and not wanted.specifier.contains(libtpu, prereleases=True):
+            return f"JAX {jax} compiles with libtpu{wanted.specifier}, but {libtpu} is installed. {remedy}"
+    return None
+
+
+def run_python(
+    target: Target, arguments: Sequence[str], stdin: bytes = b""
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a child that can call `devices`. libtpu can abort its process, and never leaves it once loaded."""
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)]),
+        "KERAS_BACKEND": "jax",
+        "JAX_PLATFORMS": "cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": target.accelerator_type,
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_LOG_DIR": "disabled",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It drives no chip, so it need not wait for libtpu's lock.
+    }
+    command = [*_without_network(), sys.executable, *arguments]
+    return subprocess.run(command, input=stdin, env=environment, capture_output=True, check=False)
+
+
+@cache
+def _without_network() -> tuple[str, ...]:
+    """TPU_SKIP_MDS_QUERY keeps libtpu offline. Where the system allows it, the child gets no network."""
+    for prefix in (("unshare", "-n"), ("unshare", "-rn")) if shutil.which("unshare") else ():
+        if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
+            return prefix
+    return ()
+
+
+def devices(target: Target) -> list[Any]:
+    """Chips that can be compiled for, but not run on."""
+    from jax.experimental import topologies
+
+    bounds = {"chips_per_host_bounds": (1, 1, 1)} if target.chips == 1 else {}
+    return list(topologies.get_topology_desc(target.topology, "tpu", **bounds).devices)
+
+
+def measure(lowered: Any) -> dict[str, Any]:
+    """Compile a step. The figures are per chip; one that does not fit has only its "memory", if that."""
+    import jax
+
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return {"fits": False, "memory": bytes_needed(str(error))}
+    memory, cost = compiled.memory_analysis(), compiled.cost_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "fits": True,
+        "memory": held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
+        "temporaries": memory.temp_size_in_bytes,
+        "flops": cost["flops"],
+        "bytes_accessed": cost["bytes accessed"],
+        "text": compiled.as_text(),
+    }
+
+
+def bytes_needed(message: str) -> int | None:
+    """The size in the compiler's refusal.
+
+    >>> bytes_needed("Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm.") / GIB
+    20.5
+    """
+    found = re.search(r"(?:Used |size=|temporaries \()([\d.]+)([KMGT]?)", message)
+    return int(float(found[1]) * _UNITS[found[2]]) if found else None

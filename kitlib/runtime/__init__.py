@@ -1,1 +1,0 @@
-"""The machine: hardware, batch arithmetic, the clock and Kaggle."""

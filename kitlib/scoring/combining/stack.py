@@ -1,0 +1,116 @@
+"""Gradient-boosted trees on out-of-fold scores and the table, fitted on the members' own folds."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kitlib._errors import KitError, some
+from kitlib.data.tables.table import Table, check_table, prediction_columns, take
+from kitlib.scoring.combining.candidates import Candidates
+from kitlib.scoring.combining.combined import Stack
+from kitlib.scoring.combining.stack_features import Features, choose_features
+from kitlib.scoring.combining.trees import Trees
+from kitlib.scoring.matching import id_index, positions
+from kitlib.scoring.members import Members
+from kitlib.scoring.pool import line_up
+
+# Small, slow and damped, since there are few positives. Early stopping would split patients.
+_TREES = {
+    "max_iter": 150,
+    "learning_rate": 0.05,
+    "max_depth": 3,
+    "l2_regularization": 5.0,
+    "max_features": 0.5,
+    "early_stopping": False,
+}
+_LEAK = (
+    "A stack's score can be a little too high: the trees that predict a fold learnt from the other folds' "
+    "scores, and those came from models that had trained on this fold. Trying many stacks adds to that."
+)
+
+
+def stack(
+    members: Members,
+    table: Table | None = None,
+    *,
+    test: Table | None = None,
+    columns: Sequence[str] | None = None,
+    relative: bool = True,
+    metric: str | None = None,
+    method: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    seed: int = 42,
+    allow_other_folds: bool = False,
+    allow_missing_ids: bool = False,
+) -> Stack:
+    """Fit scikit-learn's gradient boosting on the members' out-of-fold scores, fold by fold.
+
+    Args:
+        members: A list, or a dict by name, of runs, stacks, blends and `(oof_csv, submission_csv)` pairs.
+        table: Labels and groups, for files that lack them. A run brings its own.
+        metric: By default the runs' own, or else AUC.
+        method: Combine as "rank", "mean" or "logit". By default, ranks for the AUC or pAUC of binary and
+            multi-label targets, and otherwise the mean.
+        test: The test table, or its public stub. Only columns that it has can be features.
+        columns: The table's columns to use. By default, all that `test` has.
+        relative: Add each score and number relative to the image's group.
+        params: For `HistGradientBoostingClassifier`.
+        seed: For the trees.
+        allow_other_folds: Accept members whose folds differ, which can flatter the score.
+        allow_missing_ids: Use only the ids that all members have.
+
+    Returns:
+        The Stack, which can be a member of a blend.
+
+    >>> import pandas as pd
+    >>> rows = pd.DataFrame({"id": range(200), "target": [0, 1] * 100, "fold": [0] * 100 + [1] * 100})
+    >>> stack([rows.assign(pred=rows.target)], params={"max_iter": 5}).score
+    1.0
+    """
+    if test is not None:
+        check_table(test, "test")
+    settings = _settings(params, seed)
+    pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
+    found = Candidates(pool, method, allow_other_folds=allow_other_folds)
+    score_names = [f"{name}: {column}" for name in found.names for column in prediction_columns(pool.table)]
+    features, left_out = choose_features(pool.table, test, score_names, columns, relative=relative)
+    trees = Trees(pool.table, found.values, features, settings)
+
+    used = [f"the scores of {some(found.names, 10)}", *features.numbers, *features.categories]
+    relation = f"; scores and numbers also relative to '{features.group}'" if features.group else ""
+    notes = [f"Features: {some(used, 20)}{relation}."]
+    if left_out:
+        notes.append(f"Left out: {some((f'{name} ({why})' for name, why in left_out.items()), 20)}.")
+    return found.result(
+        Stack,
+        {"stack, held out": trees.held_out},
+        found.names,
+        found.untested(found.names) or _test_rows(found.test_ids(), test, features),
+        notes,
+        [_LEAK, "A stack's interval leaves out the variance of fitting the trees."],
+        _trees=trees,
+    )
+
+
+def _settings(params: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
+    """As they will be after saving and loading, so that the same trees grow again."""
+    try:
+        settings = {**_TREES, "random_state": int(seed), **(params or {})}
+        return dict(json.loads(json.dumps(settings, default=lambda value: value.item())))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise KitError(
+            f"params={params!r} with seed={seed!r} cannot be stored. "
+            "Pass a dict of numbers, text and lists, and a whole number."
+        ) from error
+
+
+def _test_rows(predicted: Table, test: Table | None, features: Features) -> Table | str:
+    """The table of the members' test predictions, or the reason why there is none."""
+    if test is not None:
+        wanted, held = id_index(predicted.ids, "the test predictions"), id_index(test.ids, "the test table")
+        return take(
+            test, positions(wanted, held, "the test table", "Pass the table that the members predicted.")
+        )
+    if features.group is not None:
+        return f"it needs the test images' '{features.group}': pass test=<the test table>"
+    return predicted

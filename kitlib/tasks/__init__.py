@@ -1,0 +1,1 @@
+"""What a target means, and the metrics that score it."""

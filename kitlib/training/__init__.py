@@ -1,1 +1,0 @@
-"""From records and a Config to a Run."""

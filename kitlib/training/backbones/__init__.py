@@ -1,1 +1,0 @@
-"""The networks that turn an image into features, and their pretrained weights."""

@@ -1,0 +1,228 @@
+import csv
+import gzip
+import io
+import unicodedata
+import warnings
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kitlib import KitError, KitWarning, make_folds, read_table
+from kitlib.data import limits
+from kitlib.data.tables.parsing import read_frame
+
+pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
+
+IDS = ["00123", "1e5", "NA", "123", *(f"ISIC_{number}" for number in range(20))]
+CLEAN = pd.DataFrame(
+    {
+        "image_name": IDS,
+        "patient_id": [f"IP_{row // 2}" for row in range(24)],
+        "size_mm": [2.5, 1250.75, np.nan, -0.25] * 6,
+        "site": ["tête", "palms, soles", "a;b", 'the "back"'] * 6,
+        "target": [1, 0, 0] * 8,
+    }
+)
+TEXT = CLEAN.to_csv(index=False)
+HEADER, BODY = TEXT.split("\n", 1)
+
+
+def as_csv(frame=CLEAN, **options):
+    return frame.to_csv(**{"index": False, **options})
+
+
+def as_xlsx(frame=CLEAN, title=None, **options):
+    pytest.importorskip("openpyxl")
+    file = io.BytesIO()
+    with pd.ExcelWriter(file, engine="openpyxl") as book:
+        if title:
+            pd.DataFrame({"Notes": ["The data is on the next sheet"]}).to_excel(book, sheet_name="About")
+        frame.to_excel(book, sheet_name="Data", **{"index": False, **options})
+        if title:
+            book.sheets["Data"]["A1"] = title
+    return file.getvalue()
+
+
+def as_parquet(frame=CLEAN):
+    pytest.importorskip("pyarrow")
+    return frame.to_parquet()
+
+
+def zipped(**members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return file.getvalue()
+
+
+def labelled(negative, positive):
+    return CLEAN.assign(target=np.where(CLEAN["target"], positive, negative))
+
+
+FORMS = {
+    "clean": lambda: TEXT,
+    "semicolons": lambda: as_csv(sep=";"),
+    "tabs": lambda: as_csv(sep="\t"),
+    "decimal commas": lambda: as_csv(labelled(0.0, 1.0), sep=";", decimal=","),
+    "quoted decimal commas": lambda: as_csv(decimal=","),
+    "thousands commas": lambda: TEXT.replace("1250.75", '"1,250.75"'),
+    "thousands points": lambda: as_csv(sep=";", decimal=",").replace("1250,75", "1.250,75"),
+    "thousands spaces": lambda: as_csv(sep=";", decimal=",").replace("1250,75", "1\xa0250,75"),
+    "full-width digits": lambda: TEXT.replace(",2.5,", ",２．５,").replace("IP_1,", "IP_１,", 1),
+    "spreadsheet errors": lambda: as_csv(na_rep="#DIV/0!"),
+    "NA for missing": lambda: as_csv(na_rep="NA"),
+    "all quoted": lambda: as_csv(quoting=csv.QUOTE_ALL),
+    "BOM": lambda: TEXT.encode("utf-8-sig"),
+    "UTF-16": lambda: as_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "UTF-16 big-endian without BOM": lambda: TEXT.encode("utf-16-be"),
+    "Windows-1252": lambda: TEXT.encode("cp1252"),
+    "separate accents": lambda: unicodedata.normalize("NFD", TEXT),
+    "CRLF": lambda: TEXT.replace("\n", "\r\n"),
+    "CR": lambda: TEXT.replace("\n", "\r"),
+    "no last newline": lambda: TEXT.rstrip(),
+    "blank rows": lambda: "\n" + TEXT.replace("\n", "\n\n,,,,\n  \n", 3) + ",,,,\n",
+    "title": lambda: "Lesions, exported in May\n\n" + TEXT,
+    "padded title": lambda: "Lesions;;;;\n;;;;\n" + as_csv(sep=";"),
+    "sep line": lambda: "sep=;\n" + as_csv(sep=";"),
+    "spaces in the header": lambda: " " + HEADER.replace(",", " , ") + " \n" + BODY,
+    "spaces in cells": lambda: (
+        TEXT.replace(",IP_", " , IP_").replace(",2.5,", ", 2.5 ,").replace("\n", " \n")
+    ),
+    "letter case": lambda: as_csv(CLEAN.rename(columns={"image_name": "Image_Name", "target": "TARGET"})),
+    "unnamed index": lambda: as_csv(index=True),
+    "index saved twice": lambda: as_csv(CLEAN.reset_index(names="Unnamed: 0"), index=True),
+    "trailing delimiters": lambda: TEXT.replace("\n", ",\n"),
+    "labels 0.0 and 1.0": lambda: as_csv(labelled(0.0, 1.0)),
+    "labels True and False": lambda: as_csv(labelled(False, True)),
+    "labels TRUE and FALSE": lambda: as_csv(labelled("FALSE", "TRUE")),
+    "labels as words": lambda: as_csv(labelled("benign", "Malignant")),
+    "gzip": lambda: gzip.compress(TEXT.encode()),
+    "zip": lambda: zipped(train=TEXT),
+    "xlsx": as_xlsx,
+    "xlsx with notes, a title and an index": lambda: as_xlsx(title="Lesions", startrow=2, index=True),
+    "Parquet": as_parquet,
+    "Parquet indexed by id": lambda: as_parquet(CLEAN.set_index("image_name")),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        file = tmp_path / "train.csv"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    return save
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_gives_the_same_values_and_folds(form, saved):
+    expected = make_folds(read_table(CLEAN, "image_name", "target", "patient_id"), k=3).frame["fold"]
+    table = make_folds(read_table(saved(FORMS[form]()), "image_name", "target", "patient_id"), k=3)
+    assert table.ids.tolist() == IDS
+    pd.testing.assert_frame_equal(table.frame, CLEAN.assign(fold=expected), check_dtype=False)
+    assert (table.frame["size_mm"].dtype, table.frame["target"].dtype) == ("float64", "int64")
+
+
+def test_ids_that_all_look_like_numbers_stay_text(saved):
+    assert read_table(saved("id\n00123\n1e5\n123\n1.50\n"), "id").ids.tolist() == [
+        "00123",
+        "1e5",
+        "123",
+        "1.50",
+    ]
+
+
+def test_xlsx_ids_keep_the_zeros_that_the_sheet_shows(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (["id"], [123], [4]):
+        book.active.append(row)
+    book.active["A2"].number_format = "00000"
+    book.save(tmp_path / "ids.xlsx")
+    assert read_table(tmp_path / "ids.xlsx", "id").ids.tolist() == ["00123", "4"]
+
+
+def test_quotes_and_line_breaks_within_cells(saved):
+    frame = read_frame(saved('id,a,b\n"p","two,\n\nlines",x\nq,5" wide,3" long\nr,"",",""x"","\n'))
+    assert frame.fillna("").to_numpy().tolist() == [
+        ["p", "two,\n\nlines", "x"],
+        ["q", '5" wide', '3" long'],
+        ["r", "", ',"x",'],
+    ]
+
+
+def test_floats_are_read_exactly_and_quietly(saved):
+    values = np.random.default_rng(0).random(500) ** 8
+    file = saved(pd.DataFrame({"id": range(500), "pred": values}).to_csv(index=False))
+    with warnings.catch_warnings(action="error"):
+        assert read_frame(file)["pred"].tolist() == values.tolist()
+
+
+def test_a_comma_before_three_digits_is_decimal_only_between_semicolons(saved):
+    assert read_frame(saved("id;mm\na;1,250\nb;7\n"))["mm"].tolist() == [1.25, 7]
+    with pytest.warns(KitWarning, match="'mm'.*'1,250' may mark decimals or thousands"):
+        assert read_frame(saved('id,mm\na,"1,250"\nb,7\n'))["mm"].tolist() == ["1,250", "7"]
+
+
+def test_a_word_among_numbers_is_named(saved):
+    with pytest.warns(KitWarning, match=r"'age' holds numbers, but stays text because of row 3 \(about 40\)"):
+        assert read_frame(saved("id,age\na,35\nb,about 40\nc,45\n"))["age"].tolist() == [
+            "35",
+            "about 40",
+            "45",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("id,y\n", "no rows below its header"),
+        ("name,y\na,1\n", "no column 'id'.*Choose from: 'name', 'y'"),
+        ("id,y,y\na,1,0\n", "Two columns .* named 'y'"),
+        ("id,age,y\na,40,1\nb,0\n", "row 3 has 2 cells where the header has 3"),
+        ("id,site,y\na,back,0\nb,palms, soles,1\n", "row 3 has 4 cells where the header has 3"),
+        ('id,size,y\na,2,0\nb,5" by,3",1\n', "row 3 has 4 cells where the header has 3"),
+        ('id,y\na,1\nb,"0\nc,1\n', "unclosed quote"),
+        ("id,y\na,1\nid,y\nb,0\n", "row 3 repeats the header"),
+        ("Title\n\nid,y\na,1\n\nb,\n", "label is missing in row 6"),
+        ("id,y\na,1\n,0\n", "id 'id' is missing in row 3"),
+        ("id,y\na,1\nb,0\na.jpg,0\n", r"duplicate ids: row 2 \(a\), row 4 \(a.jpg\)"),
+        ("id,y\na,1\nb,0\nc,1\nd,1\ne,0\nTotal,3\n", r"a third only in row 7 \(3\)"),
+        ("id,y,fold\na,1,0\nb,0,one\n", r"no fold number in row 3 \(one\)"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(99), "is not a table"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:60], "cannot be read"),
+        (zipped(train=TEXT, test=TEXT), "a zip of train, test, not one table"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_is_refused_by_name(content, message, saved):
+    with pytest.raises(KitError, match=message) as error:
+        read_table(saved(content), "id", "y")
+    assert "train.csv" in str(error.value)
+
+
+def test_a_missing_file_and_an_address_are_refused(tmp_path):
+    with pytest.raises(KitError, match="does not exist"):
+        read_table(tmp_path / "none.csv", "id")
+    with pytest.raises(KitError, match="local files only"):
+        read_table("file:///none.csv", "id")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_table_over_the_limit_is_refused(pack, saved, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 500)
+    with pytest.raises(KitError, match="more than 500 bytes"):
+        read_table(saved(pack(TEXT.encode())), "image_name")
+
+
+def test_the_isic_2024_metadata(real_data):
+    table = read_table(real_data / "isic2024/test-metadata.csv", "isic_id", group="patient_id")
+    assert table.frame.loc[0, ["isic_id", "age_approx", "tbp_lv_A"]].tolist() == [
+        "ISIC_0015657",
+        45,
+        22.80433,
+    ]

@@ -1,0 +1,68 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kitlib as kit
+from tests.support import TINY, folder_of, python
+
+HOST = """
+import sys
+import kitlib as kit
+
+host, port, config, train, test, out = sys.argv[1:]
+hardware = kit.setup(simulate=4, hosts=2, host=int(host), coordinator=f"127.0.0.1:{port}")
+from kitlib.data.records.records import StoredImages
+read, rows = StoredImages.read, []
+StoredImages.read = lambda records, own: rows.extend(own) or read(records, own)
+train, test = kit.open_records(train), kit.open_records(test)
+run = kit.cross_validate(kit.Config.from_json(config), train, test, out=out, folds=[0])
+print("\\n", hardware.replicas, hardware.hosts, len(run.oof), len(set(rows)))
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_with_four_devices_match_one_with_eight(fit, noisy, test, simulate, tmp_path):
+    config = TINY.replace(
+        epochs=1,
+        epoch_size=320,
+        augment=kit.Augment.named("light").replace(mixup=1.0),
+        tta=2,
+        learning_rate=1e-3,
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def host(index):
+        arguments = (
+            index,
+            port,
+            config.to_json(),
+            folder_of(noisy),
+            folder_of(test),
+            tmp_path / f"host{index}",
+        )
+        return python(
+            "-c",
+            HOST,
+            *arguments,
+            JAX_NUM_CPU_DEVICES="4",
+            JAX_COORDINATOR_BIND_ADDRESS=f"127.0.0.1:{port}",
+            no_proxy="127.0.0.1",
+        )
+
+    with ThreadPoolExecutor() as pool:
+        outputs = list(pool.map(host, (0, 1)))
+    for output in outputs:
+        *facts, rows_read = map(int, output.splitlines()[-1].split())
+        assert facts == [8, 2, 50] and rows_read < 85
+    assert "steps_per_epoch" in outputs[0] and "steps_per_epoch" not in outputs[1]
+    assert not (tmp_path / "host1").exists()
+
+    simulate(8)
+    alone, together = fit(config, noisy, test, folds=[0]), kit.load_run(tmp_path / "host0")
+    assert together.oof["image_name"].equals(alone.oof["image_name"]) and alone.oof["pred"].std() > 0.02
+    np.testing.assert_allclose(together.oof["pred"], alone.oof["pred"], atol=1e-3)
+    with pytest.warns(kit.KitWarning, match="alone"):
+        np.testing.assert_allclose(together.test["pred"], alone.test["pred"], atol=1e-3)

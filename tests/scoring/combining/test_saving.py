@@ -1,0 +1,99 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+
+from kitlib import KitError, KitWarning
+from kitlib.scoring.combining import saving as store
+from kitlib.scoring.combining.blend import blend
+from kitlib.scoring.combining.combined import load_ensemble
+from kitlib.scoring.combining.stack import stack
+from tests.scoring.fakes import FakeRun, load_fake, make_test
+
+HIDDEN = make_test(80, prefix="hidden")
+
+
+@pytest.fixture
+def runs(tmp_path):
+    skills = {"a": 2, "b": 1.5, "unused": -2}
+    return [FakeRun(name, skill).save(tmp_path / "work/runs" / name) for name, skill in skills.items()]
+
+
+def make(kind, runs):
+    if kind == "blend":
+        return blend(runs)
+    stacked = stack(runs[:2], test=make_test()[0], params={"max_iter": 10, "learning_rate": 0.3})
+    return stacked if kind == "stack" else blend([stacked, *runs])
+
+
+@pytest.mark.parametrize("kind", ["blend", "stack", "blend of a stack"])
+def test_round_trip_after_the_whole_folder_has_moved(kind, runs, tmp_path):
+    original = make(kind, runs)
+    assert ("stack" in original._models) == (kind == "blend of a stack")
+    original.save(tmp_path / "work/final")
+    shutil.rmtree(runs[2].path)
+    loaded = load_ensemble((tmp_path / "work").rename(tmp_path / "input") / "final", load_fake)
+    assert type(loaded) is type(original) and repr(loaded) == repr(original)
+    for part in ("oof", "test"):
+        pd.testing.assert_frame_equal(getattr(loaded, part), getattr(original, part), check_exact=True)
+    pd.testing.assert_frame_equal(loaded.predict(*HIDDEN), original.predict(*HIDDEN), check_exact=True)
+
+
+def test_runs_attached_elsewhere_are_known_by_their_predictions(runs, tmp_path):
+    original = blend(runs)
+    folder = original.save(tmp_path / "final")
+    moved = (tmp_path / "work/runs").rename(tmp_path / "attached")
+    renamed = (moved / "a").rename(moved / "x")
+    with pytest.raises(KitError, match=r"run 'a' .* not found.*runs=\["):
+        load_ensemble(folder, load_fake)
+    for hint in (moved, str(moved), [moved / "b", renamed], {"b": runs[1], "a": renamed}):
+        assert load_ensemble(folder, load_fake, runs=hint).predict(*HIDDEN).equals(original.predict(*HIDDEN))
+
+
+def test_a_run_that_was_trained_again_is_refused(runs, tmp_path):
+    folder = blend(runs).save(tmp_path / "final")
+    FakeRun("a", 2.1).save(runs[0].path)
+    with pytest.raises(KitError, match="is a different run"):
+        load_ensemble(folder, load_fake)
+
+
+def test_a_blend_of_files_keeps_its_predictions(runs, tmp_path):
+    original = blend([run.files(tmp_path) for run in runs])
+    assert load_ensemble(original.save(tmp_path / "final"), load_fake).test.equals(original.test)
+
+
+def test_saving_again_replaces_only_its_own_files_and_a_failure_loses_nothing(runs, tmp_path, monkeypatch):
+    first, second = blend(runs), blend(runs, method="mean")
+    folder = first.save(tmp_path / "final")
+    (folder / "table-of-mine.json").write_text("mine")
+
+    def fail(*arguments):
+        raise KitError("The disk is full")
+
+    with monkeypatch.context() as patch, pytest.raises(KitError, match="disk is full"):
+        patch.setattr(store, "write_json", fail)
+        second.save(folder)
+    assert load_ensemble(folder, load_fake).oof.equals(first.oof)
+    assert load_ensemble(second.save(folder), load_fake).oof.equals(second.oof)
+    assert len(list(folder.iterdir())) == 4 and (folder / "table-of-mine.json").exists()
+
+
+@pytest.mark.parametrize("pattern", ["blend.json", "table-*", "arrays-*"])
+def test_damage_is_named(runs, tmp_path, pattern):
+    (path,) = blend(runs).save(tmp_path / "final").glob(pattern)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(KitError, match=path.name):
+        load_ensemble(path.parent, load_fake)
+    path.unlink()
+    with pytest.raises(KitError, match=path.name):
+        load_ensemble(path.parent, load_fake)
+
+
+def test_trees_that_grow_differently_are_reported(runs, tmp_path):
+    manifest = make("stack", runs).save(tmp_path / "final") / "blend.json"
+    saved = json.loads(manifest.read_text())
+    saved["params"]["random_state"] += 1
+    manifest.write_text(json.dumps(saved))
+    with pytest.warns(KitWarning, match="version of scikit-learn"):
+        load_ensemble(manifest.parent, load_fake).predict(*HIDDEN)
