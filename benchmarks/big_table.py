@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import WORK
-from kitlib.data.folds.splitting import make_folds
+from kitlib.data.folds import make_folds
 from kitlib.data.tables.reading import read_table
 
 ROWS, POSITIVES, PATIENTS = 401_059, 393, 1_042

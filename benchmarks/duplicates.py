@@ -22,7 +22,7 @@ from PIL import Image
 
 from benchmarks import WORK
 from benchmarks.timing import timed
-from kitlib.data.folds.splitting import make_folds
+from kitlib.data.folds import make_folds
 from kitlib.data.records.index import Shard, checksum
 from kitlib.data.records.records import Records
 from kitlib.data.tables.reading import read_table

@@ -10,8 +10,8 @@ from kitlib._errors import KitError, KitWarning
 from kitlib._version import __version__
 from kitlib.config.augment import Augment
 from kitlib.config.recipe import Config
-from kitlib.data.demo.synthetic import demo_data
-from kitlib.data.folds.splitting import make_folds
+from kitlib.data.demo import demo_data
+from kitlib.data.folds import make_folds
 from kitlib.data.records.opening import open_records
 from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records

@@ -5,14 +5,22 @@ import os
 from collections.abc import Collection
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kitlib._errors import KitError
+
+T = TypeVar("T")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(value == choice for choice in choices):
         raise KitError(f"{name}={value!r} is not valid. Choose from: {', '.join(map(repr, choices))}.")
+
+
+def check_type(name: str, value: object, kind: type[T], what: str, remedy: str) -> T:
+    if not isinstance(value, kind):
+        raise KitError(f"`{name}` must be {what}, but it is a {type(value).__name__}. {remedy}")
+    return value
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -43,3 +51,8 @@ def local_path(name: str, value: object) -> Path:
             "Download the data, or on Kaggle use its path under /kaggle/input."
         )
     return Path(value).expanduser()
+
+
+def as_list(values: Any, single: Any = str) -> list[Any]:
+    """One value of the type `single`, or several."""
+    return [values] if isinstance(values, single) else list(values)

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import pandas as pd
+
 from kitlib._errors import KitError
 
 PathLike = str | os.PathLike[str]
@@ -56,6 +58,10 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_bytes(path: PathLike, content: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content)
+
+
+def write_csv(frame: pd.DataFrame, path: PathLike) -> None:
+    write_bytes(path, frame.to_csv(index=False, lineterminator="\n").encode())
 
 
 def write_json(path: PathLike, kind: str, version: int, content: Mapping[str, Any]) -> None:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kitlib._arguments import check_choice, real_number, whole_number
+from kitlib._arguments import check_choice, check_type, real_number, whole_number
 from kitlib._errors import KitError
 from kitlib._files import check_version
 from kitlib.config.augment import Augment
 from kitlib.config.catalog import BACKBONES, HUB, check_size, check_weights
-from kitlib.config.presets import PRESETS
 from kitlib.config.settings import Settings, restore_function
 from kitlib.hardware.devices import Hardware
 from kitlib.scoring.ensemble import ENSEMBLES
@@ -19,6 +18,39 @@ from kitlib.tasks.kinds import LOSSES
 from kitlib.tasks.metrics import METRICS
 
 _VERSION = 1
+# docs/settings.md says where each departs from its original.
+PRESETS: dict[str, dict[str, Any]] = {
+    # Chris Deotte's "Triple Stratified KFold with TFRecords".
+    "reference": {
+        "backbone": "efficientnet_b6",
+        "weights": "imagenet",
+        "size": 384,
+        "batch_size": 32,
+        "epochs": 12,
+        "schedule": "reference",
+        "label_smoothing": 0.05,
+        "augment": "reference",
+        "tta": 11,
+        "tta_views": "augment",
+    },
+    # One member of the ensemble that won SIIM-ISIC 2020 (Ha, Liu and Liu).
+    "winner": {
+        "backbone": "efficientnet_b3",
+        "weights": "noisy-student",
+        "size": 512,
+        "dropout": 0.5,
+        "metadata": ("sex", "age_approx", "anatom_site_general_challenge"),
+        "train_target": "diagnosis",
+        "positive_class": "melanoma",
+        "batch_size": 16,
+        "epochs": 15,
+        "schedule": "cosine",
+        "warmup_epochs": 1,
+        "augment": "winner",
+        "tta": 8,
+        "ensemble": "rank",
+    },
+}
 _CHOICES: dict[str, Sequence[str]] = {
     "backbone": BACKBONES,
     "precision": ("auto", "float32", "bfloat16"),
@@ -291,11 +323,7 @@ class Config(Settings):
 
 
 def check_config(config: object) -> None:
-    if not isinstance(config, Config):
-        raise KitError(
-            f"`config` must be a kit.Config(...), but is a {type(config).__name__}. "
-            "Check the arguments' order."
-        )
+    check_type("config", config, Config, "a kit.Config(...)", "Check the arguments' order.")
 
 
 def augment_of(config: Config) -> Augment:
@@ -311,3 +339,7 @@ def source_size(config: Config) -> int:
 
 def precision_on(config: Config, hardware: Hardware) -> str:
     return hardware.precision if config.precision == "auto" else config.precision
+
+
+def views_of(config: Config, tta: int | None) -> int:
+    return config.tta if tta is None else config.replace(tta=tta).tta

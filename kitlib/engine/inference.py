@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ from kitlib._arguments import check_choice, whole_number
 from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib.config.blueprint import Blueprint
+from kitlib.config.recipe import views_of
 from kitlib.data.images.sources import open_images
 from kitlib.data.records.records import Records
 from kitlib.data.tables.table import Table
@@ -49,22 +51,20 @@ class Inference:
 
     def predict(
         self,
-        table: Table | Records,
-        images: PathLike | None,
+        rows: Table | Records,
+        images: Any,
         folds: list[int],
         tta: int | None,
         on_bad: str,
         precision: str | None,
     ) -> tuple[Table, np.ndarray, np.ndarray]:
         """The table, the predictions [fold, row, column], and which rows could not be read."""
-        task, views = self._manifest.task, self._views(tta)
-        with self._opened(table, images, on_bad) as (table, source):
+        task, views = self._manifest.task, views_of(self._manifest.config, tta)
+        with self._opened(rows, images, on_bad) as (table, source):
             step, members = self._prepare(table, folds, precision)
             predictor = Predictor(step, source, np.arange(len(table)), table.ids, views)
             outputs = predictor.predict(members, lambda logits: task.scored(task.activate(logits)))
-        bad = np.isin(
-            np.arange(len(table)), list(source.unreadable) if isinstance(source, FileImages) else []
-        )
+        bad = np.isin(np.arange(len(table)), list(getattr(source, "unreadable", ())))
         if bad.all():
             raise KitError(
                 f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids."
@@ -74,7 +74,7 @@ class Inference:
     def estimate_seconds(
         self, table: Table | Records, images: PathLike | None, rows: int, folds: list[int], tta: int | None
     ) -> float:
-        rows, views = whole_number("rows", rows, 1), self._views(tta)
+        rows, views = whole_number("rows", rows, 1), views_of(self._manifest.config, tta)
         began = time.perf_counter()
         with self._opened(table, images, "fill") as (table, source):
             step, members = self._prepare(table, folds, None)
@@ -85,10 +85,6 @@ class Inference:
             ready = time.perf_counter()
             predictor.predict(members)
         return ready - began + (time.perf_counter() - ready) / _TIMED_BATCHES * -(-rows // step.batch)
-
-    def _views(self, tta: int | None) -> int:
-        config = self._manifest.config
-        return config.tta if tta is None else config.replace(tta=tta).tta
 
     def _load(self, network: Network, fold: int) -> None:
         stored = self._folder.fold(fold)

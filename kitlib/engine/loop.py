@@ -19,10 +19,9 @@ from kitlib.config import schedule
 from kitlib.data.records.records import Records
 from kitlib.data.tables.table import label_matrix, task_of
 from kitlib.engine.compile_cache import compilation_cache_in
-from kitlib.engine.losses import mean_loss
 from kitlib.engine.prediction import IN_FLIGHT, Member, Predictor
 from kitlib.engine.start import StartingWeights
-from kitlib.engine.step import State, TrainingStep, Weights, explaining_memory
+from kitlib.engine.step import State, TrainingStep, Weights, explaining_memory, mean_loss
 from kitlib.hardware.clock import Budget
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import is_leader, on_leader, say
@@ -34,9 +33,8 @@ from kitlib.inputs.metadata import Encoder
 from kitlib.inputs.pipeline import INPUT_REMEDY, training_batches
 from kitlib.inputs.readers import RecordImages
 from kitlib.store.fold import Checkpoint, FoldFolder, FoldResult
-from kitlib.store.folder import RunFolder
+from kitlib.store.folder import RunFolder, write_history
 from kitlib.store.manifest import Manifest, fingerprint
-from kitlib.store.outputs import write_history
 from kitlib.tasks.metrics import score_matrix
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 1.0
@@ -65,10 +63,8 @@ class Loop:
         self.budget.to_project = tuple(np.sum(list(work), axis=0).tolist())
         self.step = TrainingStep(self.manifest, self.manifest.precision, Placement(hardware))
         self.start.load_shared(self.step.network)
-        self.images, self.test_images = (
-            RecordImages(self.examples.records),
-            RecordImages([self.test] if self.test else []),
-        )
+        self.images = RecordImages(self.examples.records)
+        self.test_images = RecordImages([self.test] if self.test else [])
         self._warned = False
         with compilation_cache_in(self.folder.compiled):
             for batches in plans:

@@ -12,15 +12,15 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
 from kitlib.config.recipe import Config
-from kitlib.engine.losses import mean_loss
 from kitlib.engine.optimizer import Updater
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.hosts import say
 from kitlib.hardware.mesh import Placement
 from kitlib.inputs.augmentation import effects
 from kitlib.inputs.batches import training_draws, view_draws
-from kitlib.models.building import building
+from kitlib.models.layers import building
 from kitlib.models.network import Network
+from kitlib.tasks.kinds import Array, Task
 
 Weights = tuple[list[Any], list[Any]]  # Keras's trainable and non-trainable variables.
 State = dict[str, Any]
@@ -38,10 +38,7 @@ class PredictionStep:
 
     def weights(self) -> Weights:
         """The model's present values, on the host."""
-        model = self.model
-        return [np.array(v.value) for v in model.trainable_variables], [
-            np.array(v.value) for v in model.non_trainable_variables
-        ]
+        return _values(self.model.trainable_variables), _values(self.model.non_trainable_variables)
 
     def forward(self, weights: Weights, batch: Mapping[str, Any], training: bool) -> tuple[Any, list[Any]]:
         images = effects.apply(batch["images"], batch["draws"])
@@ -95,7 +92,7 @@ class TrainingStep:
 
     def initial_state(self) -> State:
         weights = self.prediction.weights()
-        state = {"weights": weights, "optimizer": [np.array(v.value) for v in self.updater.keras.variables]}
+        state = {"weights": weights, "optimizer": _values(self.updater.keras.variables)}
         return {**state, "average": weights} if self.config.ema else state
 
     def lower(self) -> jax.stages.Lowered:
@@ -148,6 +145,10 @@ class TrainingStep:
         return [values[id(weight)] for weight in model.weights]
 
 
+def _values(variables: list[keras.Variable]) -> list[np.ndarray]:
+    return [np.array(variable.value) for variable in variables]
+
+
 def _shapes(arrays: Any, sharding: jax.sharding.Sharding) -> Any:
     return jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays
@@ -166,3 +167,17 @@ def explaining_memory(config: Config) -> Iterator[None]:
             "Lower either, or use setup(cores_per_replica=2). kit.preflight finds a size that fits, without "
             "a TPU."
         ) from error
+
+
+def mean_loss(config: Config, task: Task, labels: Array, logits: Array, weights: Array) -> Array:
+    """It takes JAX arrays inside the step, and NumPy arrays for validation."""
+    labels = task.smoothed(labels, config.label_smoothing)
+    if not callable(config.loss):
+        return (task.losses(config.loss, labels, logits, config.focal_gamma) * weights).mean()
+    losses = config.loss(labels, task.activate(logits))
+    if getattr(losses, "shape", None) not in (labels.shape[:1], labels.shape, (len(labels), 1)):
+        raise KitError(
+            f"Your loss function must return one loss per example, of shape {labels.shape[:1]}, "
+            f"but gave shape {getattr(losses, 'shape', ())}. Leave the mean to the kit."
+        )
+    return (losses.reshape(len(labels), -1) * weights).mean()

@@ -29,11 +29,8 @@ class Budget:
     def seconds(self, steps: int = 0, calls: int = 0) -> float:
         """For these training steps and prediction calls, and for saving their result."""
         # Until one is timed, a prediction is taken to cost a third of a step: a pass forward, and none back.
-        return (
-            steps * self.step_seconds
-            + calls * (self.call_seconds or self.step_seconds / 3)
-            + self.save_seconds
-        )
+        call_seconds = self.call_seconds or self.step_seconds / 3
+        return steps * self.step_seconds + calls * call_seconds + self.save_seconds
 
     def require(self, steps: int = 0, calls: int = 0) -> None:
         if self.hours is None:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from kitlib._errors import KitError
 from kitlib.config.recipe import Config, augment_of
 from kitlib.config.schedule import validates
 from kitlib.data.ids import bare_ids
 from kitlib.hardware.batch import global_batch, steps_per_epoch
 from kitlib.inputs.augmentation.draws import Draws, draw_effects, draw_mixing, warps
 from kitlib.inputs.examples import Examples
-from kitlib.inputs.keys import id_keys, key
-from kitlib.inputs.sampling import Sampler
+from kitlib.inputs.keys import id_keys, key, shuffled
 
 
 class TrainingBatches:
@@ -100,3 +100,40 @@ def view_draws(config: Config, keys: np.ndarray, view: int, random: bool) -> Dra
         return {"flips": np.tile(np.array([view & 1, view & 2, view & 4], bool), (len(keys), 1))}
     draws = draw_effects(augment_of(config), keys, config.size)
     return draws if random else {name: np.zeros_like(values) for name, values in draws.items()}
+
+
+class Sampler:
+    """An epoch's order depends on (seed, fold, epoch) and on `rows`, and on nothing else."""
+
+    def __init__(self, config: Config, fold: int, rows: np.ndarray, positive: np.ndarray) -> None:
+        self._key = (config.seed, fold)
+        self._draws = _draws_per_pass(config, rows, positive[rows])
+        self._per_pass = sum(count for _, count in self._draws)
+        self.size = config.epoch_size or self._per_pass
+
+    def order(self, epoch: int) -> np.ndarray:
+        passes = -(-self.size // self._per_pass)
+        return np.concatenate([self._one_pass(epoch, number) for number in range(passes)])[: self.size]
+
+    def _one_pass(self, epoch: int, number: int) -> np.ndarray:
+        key = (*self._key, epoch, number)
+        # np.resize repeats whole copies first, so up-sampling treats all rows alike.
+        drawn = [
+            np.resize(shuffled(rows, *key, part), count) for part, (rows, count) in enumerate(self._draws)
+        ]
+        return shuffled(np.concatenate(drawn), *key, "order")
+
+
+def _draws_per_pass(config: Config, rows: np.ndarray, positive: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    share = config.positive_share
+    if share is None:
+        return [(rows, len(rows))]
+    if share < positive.mean():
+        raise KitError(
+            f"positive_share={share} is below the {positive.mean():.3f} that the training rows already have. "
+            "Choose a larger share, or None."
+        )
+    positives, negatives = rows[positive], rows[~positive]
+    if config.resample == "down":
+        return [(positives, len(positives)), (negatives, round(len(positives) * (1 - share) / share))]
+    return [(positives, round(len(negatives) * share / (1 - share))), (negatives, len(negatives))]

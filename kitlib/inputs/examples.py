@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import as_list
 from kitlib._errors import KitError, some, warn
 from kitlib.config.recipe import Config, source_size
 from kitlib.data.ids import bare_ids
@@ -28,7 +29,7 @@ ALL_ROWS = -1  # The "fold" of a final fit: like rows in fold -1, nothing is val
 class Examples:
     def __init__(self, config: Config, train: Records, external: Sequence[Records | External] = ()) -> None:
         check_records(train, "train")
-        external = [external] if isinstance(external, Records | External) else external
+        external = as_list(external, Records | External)
         self.external = [part if isinstance(part, External) else External(part) for part in external]
         self.records = [train, *(part.records for part in self.external)]
         self.table = table = train.table
@@ -110,7 +111,6 @@ def _check_task(config: Config, table: Table) -> None:
         raise KitError(
             f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it."
         )
-    target_columns(table)
     for name in ("train_target", "positive_share"):
         if getattr(config, name) is not None and table.task != "binary":
             raise KitError(

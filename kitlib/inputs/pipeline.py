@@ -5,6 +5,7 @@ resuming, and folds that never touch each other's images. `own` is this host's r
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
 from kitlib.config.recipe import Config, augment_of, source_size
-from kitlib.inputs.augmentation.draws import draw_warps, warps
-from kitlib.inputs.augmentation.warp import warper
+from kitlib.inputs.augmentation.draws import FRACTION_BITS, draw_warps, warps
 from kitlib.inputs.batches import PredictionBatches, TrainingBatches
 from kitlib.inputs.readers import Images
 
@@ -192,3 +192,25 @@ def _name_unreadable(images: Images, rows: np.ndarray) -> None:
                 f"The image {images.describe(int(row))} is not a whole JPEG or PNG. "
                 "Write or download the records again, or leave that id out of the table."
             ) from None
+
+
+@cache
+def warper(source_size: int) -> Callable[[Any, Any], Any]:
+    """A function of a uint8 image and its `draw_warps` tables: nearest pixel, edges clamped.
+
+    It runs on the host: a gather on a TPU would move as many bytes as the whole training step.
+    """
+    tf = tensorflow()
+
+    # XLA fuses these into one loop. Its gather is left out: on some CPUs it is five times slower.
+    @tf.function(jit_compile=True, autograph=False)
+    def source_pixels(tables: Any) -> Any:
+        row, column = (
+            tf.clip_by_value(
+                tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1
+            )
+            for down, across in ((tables[0], tables[1]), (tables[2], tables[3]))
+        )
+        return (row * source_size + column)[..., None]
+
+    return lambda image, tables: tf.gather_nd(tf.reshape(image, [-1, 3]), source_pixels(tables))

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from kitlib._arguments import check_choice, local_path
+from kitlib._arguments import as_list, check_choice, local_path
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PACKAGE, PathLike
 from kitlib._version import __version__
@@ -52,7 +52,7 @@ def download(
     >>> download("cdeotte/melanoma-256x256", "data")  # doctest: +SKIP
     """
     _check_name("source", source, "source")
-    names = [WHOLE] if files is None else [_inside(name) for name in _as_list(files)]
+    names = [WHOLE] if files is None else [_inside(name) for name in as_list(files)]
     if not names:
         raise KitError("files is empty. Name at least one file, or leave it out to download everything.")
     folder = local_path("out", out)
@@ -119,11 +119,9 @@ def push(
     _check_name("name", name, "new")
     check_choice("accelerator", accelerator, _MACHINES)
     inputs = {
-        "competition_sources": [
-            _check_name("competitions", x, "competition") for x in _as_list(competitions)
-        ],
-        "dataset_sources": [_check_name("datasets", x, "input") for x in _as_list(datasets)],
-        "kernel_sources": [_check_name("notebooks", x, "input") for x in _as_list(notebooks)],
+        "competition_sources": [_check_name("competitions", x, "competition") for x in as_list(competitions)],
+        "dataset_sources": [_check_name("datasets", x, "input") for x in as_list(datasets)],
+        "kernel_sources": [_check_name("notebooks", x, "input") for x in as_list(notebooks)],
     }
     text = _notebook_to_push(local_path("notebook", notebook))
     with session(f"push {name}") as api, tempfile.TemporaryDirectory(prefix="kitlib-") as staging:
@@ -184,12 +182,7 @@ def status(notebook: str) -> str:
 
 
 def submit(
-    file: PathLike,
-    competition: str,
-    message: str,
-    *,
-    notebook: str | None = None,
-    version: int | None = None,
+    file: PathLike, competition: str, message: str, *, notebook: str | None = None, version: int | None = None
 ) -> int:
     """Submit to a competition.
 
@@ -232,10 +225,6 @@ def _check_name(argument: str, value: str, form: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(pattern, value):
         raise KitError(f"{argument}={value!r} is not a valid name on Kaggle. Give {expected}.")
     return value
-
-
-def _as_list(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _inside(name: str) -> str:

@@ -10,8 +10,8 @@ import pandas as pd
 from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib.data.ids import bare_ids
-from kitlib.data.records.records import Records
-from kitlib.data.tables.table import FOLD, Table, check_table, fold_numbers, group_keys, label_matrix
+from kitlib.data.records.records import Records, table_of_source
+from kitlib.data.tables.table import FOLD, Table, fold_numbers, group_keys, label_matrix
 from kitlib.leaks.columns import predictive_columns, training_only_columns
 from kitlib.leaks.duplicates import find_duplicates
 
@@ -114,7 +114,7 @@ def audit(train: Records | Table, test: Records | Table | None = None, external:
     """
     given = _name_sets(train, test, external)
     sets = {name: getattr(item, "records", item) for name, item in given.items()}
-    tables = {name: one.table if isinstance(one, Records) else check_table(one) for name, one in sets.items()}
+    tables = {name: table_of_source(one) for name, one in sets.items()}
     records = {name: one for name, one in sets.items() if isinstance(one, Records)}
     main = tables["train"]
     rows = pd.concat([_describe(name, table, main) for name, table in tables.items()], ignore_index=True)

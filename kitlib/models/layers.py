@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 import numpy as np
 
 from kitlib.config.catalog import IMAGENET_SCALING
+from kitlib.hardware.devices import KERAS_POLICIES
 from kitlib.models.convolutions import depthwise_conv, pointwise_conv
 
 Tensor = Any
@@ -136,3 +138,32 @@ def conv(x: Tensor, channels: int, kernel: int, stride: int = 1, *, name: str, *
     options = {"padding": "same", "use_bias": False, "kernel_initializer": Normal(), **options}
     layer = Pointwise if kernel == stride == 1 else keras.layers.Conv2D
     return layer(channels, kernel, stride, name=name, **options)(x)
+
+
+@contextmanager
+def building(precision: str, seed: int, *, on_host: bool = True) -> Iterator[None]:
+    """Build seeded and in `precision`, and leave Keras's globals as they were.
+
+    The kit's steps place their own copies of the weights, so the originals stay in the host's memory.
+    """
+    before = (
+        keras.config.dtype_policy(),
+        keras.distribution.distribution(),
+        random.getstate(),
+        np.random.get_state(),
+    )
+    host = None
+    if on_host:
+        keras.distribution.set_distribution(None)
+        with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
+            host = jax.local_devices(backend="cpu")[0]
+    keras.config.set_dtype_policy(KERAS_POLICIES[precision])
+    keras.utils.set_random_seed(seed)
+    try:
+        with jax.default_device(host):
+            yield
+    finally:
+        keras.config.set_dtype_policy(before[0])
+        keras.distribution.set_distribution(before[1])
+        random.setstate(before[2])
+        np.random.set_state(before[3])

@@ -9,7 +9,7 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
 from kitlib.models.backbones import backbone_of
-from kitlib.models.building import building
+from kitlib.models.layers import building
 
 _EMBEDDING_WIDTH = 8
 _METADATA_WIDTH = 32

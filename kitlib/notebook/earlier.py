@@ -42,7 +42,8 @@ def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
     """The kit's own and public records that hold images of `test`, in the order of `bases`."""
     wanted, found = set(bare_ids(test.ids)), []
     for base in bases:
-        for folder in (*_sized(base / "records"), *_sized(base), base):
+        sized = (one for one in (*subfolders(base / "records"), *subfolders(base)) if one.name.isdigit())
+        for folder in (*sized, base):
             try:
                 pair, ids = _peek(folder)
             except KitError as error:
@@ -51,10 +52,6 @@ def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
             if pair and not wanted.isdisjoint(bare_ids(ids)):
                 found.append(pair)
     return found
-
-
-def _sized(folder: Path) -> list[Path]:
-    return [one for one in subfolders(folder) if one.name.isdigit()]
 
 
 def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:

@@ -13,8 +13,8 @@ from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.config.recipe import Config, source_size
-from kitlib.data.demo.synthetic import demo_data
-from kitlib.data.folds.splitting import check_folds, make_folds
+from kitlib.data.demo import demo_data
+from kitlib.data.folds import check_folds, make_folds
 from kitlib.data.records.opening import open_records
 from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records
@@ -351,16 +351,14 @@ class Workspace(Report):
             "For real data, attach a competition or set DATA."
         )
         found = {name: getattr(layout, name) for name in layouts.SETTINGS}
-        parts = (f"{name} = {self._short(value)}" for name, value in found.items() if value is not None)
+        parts = (
+            f"{name} = {value}".replace(f"{layout.folder}/", "")
+            for name, value in found.items()
+            if value is not None
+        )
         return [
             _TITLES.get(layout.name, f"Your data: {layout.name}"),
             *([note] if layout.name == SYNTHETIC else []),
             f"Data: {layout.folder} ({', '.join(parts)})",
             f"Work: {self.folder}",
         ]
-
-    def _short(self, value: object) -> object:
-        folder = self._layout.folder
-        return (
-            value.relative_to(folder) if isinstance(value, Path) and value.is_relative_to(folder) else value
-        )

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from kitlib._arguments import local_path
+from kitlib._arguments import as_list, local_path
 from kitlib._errors import KitError, warn
-from kitlib._files import PathLike, lock
+from kitlib._files import PathLike, lock, write_csv
 from kitlib.runs.run import Run
 from kitlib.scoring.combining.combined import Blend, Stack, load_ensemble
 from kitlib.scoring.combining.saving import Runs
 from kitlib.scoring.intervals import POOLED
-from kitlib.store.folder import MANIFEST, RunFolder
-from kitlib.store.outputs import write_csv, write_history
+from kitlib.store.folder import MANIFEST, RunFolder, write_history
 
 Source = Run | PathLike
 
@@ -98,9 +97,8 @@ def _listed(run: Run) -> dict[str, object]:
 
 
 def as_folders(sources: Source | Sequence[Source] | None) -> list[RunFolder]:
-    if isinstance(sources, Run | str | os.PathLike):
-        sources = [sources]
-    return [RunFolder(source.path if isinstance(source, Run) else source) for source in sources or ()]
+    listed = as_list(sources or (), Run | str | os.PathLike)
+    return [RunFolder(source.path if isinstance(source, Run) else source) for source in listed]
 
 
 def publish(folder: RunFolder, tensorboard: bool = False) -> Run:

@@ -9,7 +9,7 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError
 from kitlib._files import PathLike, lock
 from kitlib.config.recipe import Config, check_config, precision_on
-from kitlib.data.folds.splitting import check_folds
+from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.clock import Budget, OutOfTime
@@ -130,11 +130,8 @@ def _train(
     if test is not None:  # So that metadata which the test set lacks fails now, and not in an hour.
         check_records(test, "test")
         Encoder.fit(examples.metadata, examples.metadata_sizes).encode(test.table.frame)
-    folder, start, data = (
-        RunFolder(local_path("out", out)),
-        StartingWeights(config, examples),
-        fingerprint(examples, test),
-    )
+    folder, start = RunFolder(local_path("out", out)), StartingWeights(config, examples)
+    data = fingerprint(examples, test)
     asked = Manifest(
         config,
         examples.task,

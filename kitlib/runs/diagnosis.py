@@ -1,7 +1,7 @@
 """`diagnose`: the speed of each stage of training, by itself."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -73,8 +73,8 @@ def _host_seconds(
     first = tensorflow().constant(next(iterate(stages["decode"], images, plan.rows, steps))[0])
     stages["augment"] = training_images(plan.config, images, own, numbers, plan.rows, plan.keys, first)
     for name, dataset in stages.items():
-        seconds[name] = _time_stream(iterate(dataset, images, plan.rows, steps), count)
-    seconds["input"] = _time_stream(training_batches(plan, images, metadata, own, steps), count)
+        seconds[name] = _time(iterate(dataset, images, plan.rows, steps).__next__, count)
+    seconds["input"] = _time(training_batches(plan, images, metadata, own, steps).__next__, count)
     with closing(training_batches(plan, images, metadata, own, range(1))) as stream:
         return seconds, next(stream)
 
@@ -103,10 +103,6 @@ def _device_seconds(
     with explaining_memory(config):
         transfer = _time(lambda: jax.block_until_ready(placement.split(batch)), count)
         return {"transfer": transfer, "compute": _time(compute, count)}
-
-
-def _time_stream(stream: Iterator[Any], count: int) -> float:
-    return _time(lambda: next(stream), count)
 
 
 def _time(action: Callable[[], object], count: int) -> float:

@@ -9,8 +9,8 @@ import pandas as pd
 
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, check_config
-from kitlib.data.folds.splitting import check_folds
+from kitlib.config.recipe import Config, check_config, views_of
+from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.table import fold_numbers
 from kitlib.hardware.batch import global_batch
@@ -141,8 +141,9 @@ def predict(
     check_config(config)
     step = PredictionStep(model, config, Placement(hardware), origin.metadata_sizes if origin else {})
     metadata = encoder.encode(records.table.frame) if encoder else {}
-    views = config.tta if tta is None else config.replace(tta=tta).tta
-    predictor = Predictor(step, RecordImages([records], cache=False), rows, records.ids, views)
+    predictor = Predictor(
+        step, RecordImages([records], cache=False), rows, records.ids, views_of(config, tta)
+    )
     outputs = predictor.predict([(step.placement.replicate(step.weights()), metadata)])[0]
     outputs = origin.task.scored(outputs) if origin else outputs
     names: Sequence[object] = origin.task.classes if origin else records.table.classes

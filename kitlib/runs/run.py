@@ -15,22 +15,13 @@ from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
 from kitlib.config.recipe import Config
 from kitlib.data.records.records import Records
-from kitlib.data.tables.table import (
-    FOLD,
-    Table,
-    label_matrix,
-    prediction_columns,
-    take,
-    target_columns,
-    task_of,
-)
+from kitlib.data.tables.table import FOLD, Table, label_matrix, take, target_columns, task_of
 from kitlib.hardware.devices import current
 from kitlib.inputs.examples import ALL_ROWS, chosen_folds, fold_name
 from kitlib.scoring.ensemble import ENSEMBLES, combine
 from kitlib.scoring.intervals import fold_scores, interval_note
 from kitlib.scoring.matching import id_index, positions
-from kitlib.store.folder import RunFolder
-from kitlib.store.outputs import history_frame
+from kitlib.store.folder import RunFolder, history_frame
 from kitlib.tasks.metrics import score_matrix
 
 if TYPE_CHECKING:
@@ -100,7 +91,7 @@ class Run(Report):
         self._require_folds()
         if not self.complete:
             raise KitError(f"A part of a cross-validation has no score. {self._what_is_left()}")
-        return self._score_of(np.ones(len(self._oof[0]), bool))
+        return self._score_of()
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -134,7 +125,9 @@ class Run(Report):
         stored = [self._results[fold].predictions for fold in folds]
         ids = stored[0]["test_ids"].astype(object)
         aligned = [part["test"][_positions(ids, part["test_ids"])] for part in stored]
-        return self._combined(self._manifest.test_id, ids, aligned, folds, method, weights)
+        return task_of(self.table).frame(
+            self._manifest.test_id, ids, self._combined(aligned, folds, method, weights)
+        )
 
     def model(self, fold: int | None = None, *, precision: str | None = None) -> Any:
         """A fold's trained model.
@@ -190,7 +183,8 @@ class Run(Report):
         chosen = self._usable(folds)
         self._fold_weights(chosen, weights)
         table, outputs, bad = self._inference.predict(table, images, chosen, tta, on_bad, precision)
-        frame = self._combined(table.id, table.ids[~bad], list(outputs[:, ~bad]), chosen, method, weights)
+        pred = self._combined(list(outputs[:, ~bad]), chosen, method, weights)
+        frame = task_of(self.table).frame(table.id, table.ids[~bad], pred)
         if bad.any():
             default = frame.drop(columns=table.id).median()
             default /= default.sum() if task_of(self.table).exclusive else 1
@@ -235,7 +229,7 @@ class Run(Report):
 
     @cached_property
     def _oof(self) -> tuple[pd.DataFrame, Table]:
-        columns = prediction_columns(self.table)
+        columns = task_of(self.table).columns
         pred, folds = np.zeros((len(self.table), len(columns))), np.full(len(self.table), ALL_ROWS)
         for fold, result in self._results.items():
             rows = _positions(result.predictions["oof_ids"], self.table.ids)
@@ -252,36 +246,21 @@ class Run(Report):
         scores = fold_scores(self.table, self._oof[0], self.metric)
         return scores if self.complete else scores.head(len(self._results))
 
-    def _score_of(self, rows: np.ndarray) -> float:
+    def _score_of(self, fold: int | None = None) -> float:
         oof, table = self._oof
-        return score_matrix(
-            label_matrix(table)[rows],
-            oof[prediction_columns(table)].to_numpy()[rows],
-            self.metric,
-            task_of(table),
-        )
+        rows, task = (oof[FOLD].to_numpy() == fold) | (fold is None), task_of(table)
+        return score_matrix(label_matrix(table)[rows], oof[task.columns].to_numpy()[rows], self.metric, task)
 
     def _fold_weights(self, folds: list[int], weights: str) -> list[float] | None:
         check_choice("weights", weights, ("equal", "score"))
-        return (
-            None
-            if weights == "equal"
-            else [self._score_of(self.oof[FOLD].to_numpy() == fold) for fold in folds]
-        )
+        if weights == "score":
+            self._require_folds()
+        return None if weights == "equal" else list(map(self._score_of, folds))
 
     def _combined(
-        self,
-        id_column: str,
-        ids: np.ndarray,
-        parts: list[np.ndarray],
-        folds: list[int],
-        method: str | None,
-        weights: str,
-    ) -> pd.DataFrame:
-        pred = combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
-        return pd.DataFrame(
-            {id_column: ids, **dict(zip(prediction_columns(self.table), pred.T, strict=True))}
-        )
+        self, parts: list[np.ndarray], folds: list[int], method: str | None, weights: str
+    ) -> np.ndarray:
+        return combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
 
     def _usable(self, folds: list[int] | None) -> list[int]:
         finished = list(self._results)
@@ -318,9 +297,7 @@ class Run(Report):
             return self._what_is_left()
         if not self._has_folds:
             return f"The run '{self.name}' is a fit on all rows, and has no cross-validation score."
-        each = ", ".join(
-            f"{self._score_of(self._oof[0][FOLD].to_numpy() == fold):.4f}" for fold in self._results
-        )
+        each = ", ".join(f"{self._score_of(fold):.4f}" for fold in self._results)
         return " ".join([f"Out-of-fold {self.metric} {self.score:.4f} (folds: {each}).", *self.caveats])
 
     def _sections(self) -> list[str | pd.DataFrame]:
@@ -363,5 +340,5 @@ def without_test(run: Run) -> Run:
 
 def _positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
     return positions(
-        id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore the folder from a copy."
+        id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore it from a copy."
     )

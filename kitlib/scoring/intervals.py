@@ -6,16 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib._arguments import check_choice
-from kitlib.data.tables.table import (
-    FOLD,
-    Table,
-    fold_numbers,
-    group_keys,
-    label_matrix,
-    prediction_columns,
-    take,
-    task_of,
-)
+from kitlib.data.tables.table import FOLD, Table, fold_numbers, group_keys, label_matrix, take, task_of
 from kitlib.scoring.ensemble import ranks
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.tasks.kinds import Task
@@ -36,7 +27,7 @@ def fold_scores(table: Table, oof: pd.DataFrame, metric: str) -> pd.DataFrame:
     check_choice("metric", metric, METRICS)
     name = "the out-of-fold predictions"
     ids = id_index(oof[table.id], name)
-    pred = finite_values(oof, prediction_columns(table), ids, name)
+    pred = finite_values(oof, task_of(table).columns, ids, name)
     rows = positions(ids, id_index(table.ids, "the table"), "the table", "Pass the training table.")
     table = take(table, rows)
     folds = oof[FOLD].to_numpy() if FOLD in oof else fold_numbers(table)

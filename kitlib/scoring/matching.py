@@ -40,19 +40,18 @@ def finite_values(frame: pd.DataFrame, columns: list[str], ids: pd.Index, name: 
         raise KitError(f"There is no column {some(absent)} in {name}, only {some(frame.columns, 12)}.")
     if repeated := [column for column in columns if list(frame.columns).count(column) > 1]:
         raise KitError(f"Several columns of {name} are named {some(repeated)}. Keep one of each.")
-    values = np.column_stack([_numbers(frame[column]) for column in columns])
+    values = np.column_stack(
+        [
+            pd.to_numeric(frame[column], errors="coerce").to_numpy("float64", na_value=np.nan)
+            for column in columns
+        ]
+    )
     if len(bad := ids[~np.isfinite(values).all(axis=1)]):
         raise KitError(
             f"{len(bad):,} rows of {name} hold NaN, infinity or text in {some(columns)}: {some(bad)}. "
             "Every row needs a finite number."
         )
     return values
-
-
-def _numbers(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind not in "biuf":
-        column = pd.to_numeric(column, errors="coerce")
-    return column.to_numpy("float64", na_value=np.nan)
 
 
 def pred_columns_in(frame: pd.DataFrame) -> list[str]:

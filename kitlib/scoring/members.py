@@ -15,7 +15,7 @@ from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.data.records.records import Records
 from kitlib.data.tables.parsing import read_frame
-from kitlib.data.tables.table import FOLD, Table, check_table, prediction_columns, take
+from kitlib.data.tables.table import FOLD, Table, check_table, take, task_of
 from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
 
 
@@ -27,15 +27,11 @@ class Model(Protocol):
     @property
     def metric(self) -> str: ...
     @property
-    def complete(self) -> bool: ...
-    @property
     def caveats(self) -> tuple[str, ...]: ...
     @property
     def table(self) -> Table: ...
     @property
     def oof(self) -> pd.DataFrame: ...
-    @property
-    def test(self) -> pd.DataFrame | None: ...
     def predict(self, table: Table | Records, images: Any) -> pd.DataFrame: ...
     def estimate_hours(self, table: Table | Records, images: Any, rows: int) -> float: ...
 
@@ -90,7 +86,7 @@ def digest(model: Model) -> str:
     """A fingerprint of the out-of-fold predictions, by which a model is known wherever it is moved."""
     oof = model.oof.sort_values(model.table.id)
     ids = "\n".join(oof[model.table.id].astype(str)).encode()
-    return hashlib.sha256(ids + oof[prediction_columns(model.table)].to_numpy("<f4").tobytes()).hexdigest()
+    return hashlib.sha256(ids + oof[task_of(model.table).columns].to_numpy("<f4").tobytes()).hexdigest()
 
 
 def _name_of(source: Any) -> str:
@@ -112,7 +108,8 @@ def _from_model(name: str, model: Any) -> Member:
         raise KitError(f"'{name}' has no out-of-fold predictions to score. {error}") from error
     ids = id_index(oof[table.id], f"'{name}'")
     rows = positions(ids, id_index(table.ids, "its table"), f"the table of '{name}'", "Train it again.")
-    pred = _predictions(oof, prediction_columns(table), ids, name)
+    columns = task_of(table).columns
+    pred = pd.DataFrame(finite_values(oof, columns, ids, f"'{name}'"), columns=columns)
     return Member(name, model, take(table, rows), ids, pred, oof[FOLD].to_numpy("int64"), model.test)
 
 
@@ -135,8 +132,8 @@ def _from_files(name: str, source: Any, table: Table | None) -> Member:
     folds = finite_values(oof, [FOLD], ids, f"'{name}'")[:, 0].astype("int64") if FOLD in oof else None
     test = None if files[1] is None else _submission(_read(files[1], table), columns, name)
     own = _own_table(oof, columns, table, name)
-    member = Member(name, None, own, ids, _predictions(oof, columns, ids, name), folds, test)
-    return member.subset(ids.argsort())
+    pred = pd.DataFrame(finite_values(oof, columns, ids, f"'{name}'"), columns=columns)
+    return Member(name, None, own, ids, pred, folds, test).subset(ids.argsort())
 
 
 def _read(file: Any, table: Table | None) -> pd.DataFrame:
@@ -151,10 +148,6 @@ def _read(file: Any, table: Table | None) -> pd.DataFrame:
         frame = frame if frame is file else read_frame(file, text_columns=(table.id,))
         columns.sort(key=lambda column: column != table.id)
     return frame[columns]
-
-
-def _predictions(oof: pd.DataFrame, columns: list[str], ids: pd.Index, name: str) -> pd.DataFrame:
-    return pd.DataFrame(finite_values(oof, columns, ids, f"'{name}'"), columns=columns)
 
 
 def _submission(frame: pd.DataFrame, columns: list[str], name: str) -> pd.DataFrame:

@@ -15,11 +15,10 @@ from kitlib.data.tables.table import (
     fold_numbers,
     group_keys,
     label_matrix,
-    prediction_columns,
     take,
+    target_columns,
     task_of,
 )
-from kitlib.data.tables.table import target_columns as targets
 from kitlib.scoring.intervals import resampled_scores
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.scoring.members import Member, Members, read_members
@@ -47,7 +46,7 @@ class Pool:
 
     @cached_property
     def predictions(self) -> list[np.ndarray]:
-        return [member.pred[prediction_columns(self.table)].to_numpy() for member in self.members]
+        return [member.pred[task_of(self.table).columns].to_numpy() for member in self.members]
 
     def score(self, pred: np.ndarray) -> float:
         return score_matrix(self.y, pred, self.metric, task_of(self.table))
@@ -105,7 +104,7 @@ def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
 
 def line_up_tests(pool: Pool) -> dict[str, pd.DataFrame]:
     """The test predictions of the members that have any, indexed by id and all in one order."""
-    tests, columns = {}, prediction_columns(pool.table)
+    tests, columns = {}, task_of(pool.table).columns
     holders = [(one, one.test) for one in _models_first(pool.members) if one.test is not None]
     held = [id_index(test.iloc[:, 0], f"the test predictions of '{one.name}'") for one, test in holders]
     if not holders:
@@ -159,17 +158,19 @@ def _joined_table(members: list[Member], given: Table | None) -> Table:
         )
     grouped = next((table for table in tables if table.group is not None), labelled)
     columns = {name: values for table in reversed(tables) for name, values in table.frame.items()}
-    for table, names in ((grouped, [grouped.group]), (labelled, [labelled.id, *targets(labelled)])):
+    for table, names in ((grouped, [grouped.group]), (labelled, [labelled.id, *target_columns(labelled)])):
         columns.update({name: table.frame[name] for name in names if name is not None})
     # Another table's id or label, under another name, must not become a stack's feature.
-    roles = {name for table in tables for name in [table.id, *(targets(table) if table.target else [])]}
-    drop = (roles | {FOLD}) - {labelled.id, *targets(labelled), grouped.group}
+    roles = {
+        name for table in tables for name in [table.id, *(target_columns(table) if table.target else [])]
+    }
+    drop = (roles | {FOLD}) - {labelled.id, *target_columns(labelled), grouped.group}
     frame = pd.DataFrame({name: values for name, values in columns.items() if name not in drop})
     return replace(labelled, frame=frame, group=grouped.group)
 
 
 def _check_labels(members: list[Member], table: Table, given: Table | None) -> None:
-    columns, y = prediction_columns(table), label_matrix(table)
+    columns, y = task_of(table).columns, label_matrix(table)
     if not np.isin(y, (0, 1)).all():
         raise KitError("The table holds soft labels, which cannot be scored. Pass labels of 0 and 1.")
     first = next((one.name for one in _models_first(members) if one.table.target), None)

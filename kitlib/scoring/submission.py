@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
-from kitlib._files import PathLike, atomic
+from kitlib._files import PathLike, write_csv
 from kitlib.data.tables.parsing import read_frame
 from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
 from kitlib.tasks.kinds import Multiclass, guess_task
@@ -70,9 +70,7 @@ def write_submission(
     submission = sample.copy()
     for target, column in zip(targets, task.submission(sample[targets], values), strict=True):
         submission[target] = column
-    out = local_path("out", out)
-    with atomic(out) as partial:
-        submission.to_csv(partial, index=False, lineterminator="\n")
+    write_csv(submission, out := local_path("out", out))
     return out
 
 

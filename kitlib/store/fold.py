@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,11 @@ from kitlib._errors import KitError, warn
 from kitlib._files import PARTIAL, atomic, read_json, write_json
 from kitlib.inputs.examples import ALL_ROWS
 from kitlib.inputs.metadata import Encoder
-from kitlib.store.arrays import Arrays, in_order, numbered, read_arrays, write_arrays
 
 VERSION = 1
 _RESULT = "fold.json"
 _KEPT = 2  # So that a damaged checkpoint costs one epoch.
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class FoldFolder:
         }
         write_arrays(self.path / f"checkpoint_{epochs:06}.npz", arrays)
         for path in self._checkpoints():
-            if not epochs - _KEPT < _epochs_of(path) <= epochs:
+            if not epochs - _KEPT < int(path.stem.partition("_")[2]) <= epochs:
                 path.unlink()
 
     def load_checkpoint(self) -> Checkpoint | None:
@@ -121,13 +123,34 @@ class FoldFolder:
         return sorted(self.path.glob("checkpoint_" + "[0-9]" * 6 + ".npz"), reverse=True)
 
 
-def _epochs_of(checkpoint: Path) -> int:
-    return int(checkpoint.stem.partition("_")[2])
-
-
 def copy(source: Path, target: Path) -> None:
     """Without the source's permissions, since an attached output is read-only."""
     if not source.is_file():
         raise KitError(f"'{source}' is missing. Attach or copy the whole run folder.")
     with atomic(target) as partial:
         shutil.copyfile(source, partial)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def read_arrays(path: Path, remedy: str, only: Sequence[str] = ()) -> Arrays:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return {name: archive[name] for name in only or archive.files}
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage surfaces as almost any error of zipfile, zlib or NumPy.
+        raise KitError(f"'{path}' is missing or damaged ({error}). {remedy}") from error
+
+
+def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> Arrays:
+    return {f"{prefix}{index}": array for index, array in enumerate(arrays)}
+
+
+def in_order(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return [arrays[f"{prefix}{index}"] for index in range(sum(name.startswith(prefix) for name in arrays))]

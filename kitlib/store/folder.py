@@ -1,20 +1,27 @@
 """A run's folder. docs/formats.md lists its files."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
 
 from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
-from kitlib._files import PathLike, read_json, write_json
+from kitlib._files import PathLike, atomic, read_json, write_csv, write_json
+from kitlib._optional import tensorflow
 from kitlib.data.tables.storing import load_table, save_table
 from kitlib.data.tables.table import Table
-from kitlib.store.arrays import Arrays, read_arrays, write_arrays
-from kitlib.store.fold import VERSION, FoldFolder, copy
+from kitlib.store.fold import VERSION, Arrays, FoldFolder, copy, read_arrays, write_arrays
 from kitlib.store.manifest import Manifest, data_differences
 
 MANIFEST = "run.json"
 _TABLE, _FINGERPRINT = "table.json", "fingerprint.npz"
 _OUTPUTS = ("oof.csv", "test.csv", "history.csv", "fold_[0-9]*", "all_rows", "manifest.json")
+HISTORY_COLUMNS = [
+    *("fold", "epoch", "step", "learning_rate", "loss", "val_loss", "val_score"),
+    *("seconds", "images_per_second", "input_wait"),
+]
 
 
 class RunFolder:
@@ -98,3 +105,37 @@ class RunFolder:
 
     def drop_compiled(self) -> None:
         shutil.rmtree(self.compiled, ignore_errors=True)
+
+
+def history_frame(folds: Iterable[FoldFolder]) -> pd.DataFrame:
+    frame = pd.DataFrame([row for fold in folds for row in fold.history()], columns=HISTORY_COLUMNS)
+    return frame.astype({name: int if index < 3 else float for index, name in enumerate(HISTORY_COLUMNS)})
+
+
+def write_history(folder: RunFolder, tensorboard: bool) -> None:
+    """For people and other tools, as all CSV files here are. The kit never reads them back."""
+    history = history_frame(map(folder.fold, folder.manifest().folds))
+    write_csv(history, folder.path / "history.csv")
+    if tensorboard:
+        _write_events(history, folder.path / "tensorboard")
+
+
+def _write_events(history: pd.DataFrame, folder: Path) -> None:
+    """TensorBoard's files, made from the history so that a resumed run logs no epoch twice.
+
+    Written directly, because tf.summary needs the tensorboard package.
+    """
+    tf = tensorflow()
+    protos = tf.compat.v1
+    for fold, epochs in history.groupby("fold"):
+        events = [protos.Event(file_version="brain.Event:2")]
+        for (_, row), seconds in zip(epochs.iterrows(), epochs["seconds"].cumsum(), strict=True):
+            scalars = row[HISTORY_COLUMNS[3:]].dropna().items()
+            summary = protos.Summary(
+                value=[protos.Summary.Value(tag=tag, simple_value=v) for tag, v in scalars]
+            )
+            events.append(protos.Event(step=int(row["step"]), wall_time=seconds, summary=summary))
+        path = folder / f"fold_{fold}" / "events.out.tfevents.kitlib"
+        with atomic(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:
+            for event in events:
+                writer.write(event.SerializeToString())

@@ -15,7 +15,7 @@ from kitlib.hardware.hosts import say
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.keys import id_keys, key
 from kitlib.inputs.metadata import as_word
-from kitlib.store.arrays import Arrays
+from kitlib.store.fold import Arrays
 
 _PLAIN = ("global_batch", "precision", "folds", "test_id", "weights_digest")
 

@@ -51,6 +51,9 @@ class Task:
             return outputs
         return outputs[:, [self.classes.index(self.positive_class)]]
 
+    def frame(self, id: str, ids: np.ndarray, pred: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame({id: ids, **dict(zip(self.columns, pred.T, strict=True))})
+
     def decisions(self, pred: np.ndarray) -> np.ndarray:
         """Which labels the predictions stand for."""
         return pred > 0.5

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from kitlib import KitError, KitWarning, make_folds, read_table
-from kitlib.data.folds.splitting import check_folds
+from kitlib.data.folds import check_folds
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 

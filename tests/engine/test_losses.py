@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kitlib as kit
-from kitlib.engine.losses import mean_loss
+from kitlib.engine.step import mean_loss
 from kitlib.tasks.kinds import Binary, Multiclass
 from tests.support import LINEAR, head_of
 

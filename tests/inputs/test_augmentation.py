@@ -5,9 +5,9 @@ import kitlib as kit
 from kitlib._optional import tensorflow
 from kitlib.inputs.augmentation import effects
 from kitlib.inputs.augmentation.draws import FRACTION_BITS, draw_effects, draw_mixing, draw_warps
-from kitlib.inputs.augmentation.warp import warper
 from kitlib.inputs.batches import view_draws
 from kitlib.inputs.keys import key
+from kitlib.inputs.pipeline import warper
 from tests.support import TINY, painted, rows
 
 SIZE = 32

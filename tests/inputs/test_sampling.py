@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import kitlib as kit
-from kitlib.inputs.batches import TrainingBatches
+from kitlib.inputs.batches import Sampler, TrainingBatches
 from kitlib.inputs.examples import Examples
-from kitlib.inputs.sampling import Sampler
 from tests.support import LINEAR, TINY, folder_of, table_of
 
 ROWS = np.arange(1000)

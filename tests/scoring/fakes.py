@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.data.tables.table import Table, label_matrix, prediction_columns, target_columns
+from kitlib.data.tables.table import Table, label_matrix, target_columns, task_of
 
 CLASSES = {"binary": ("0", "1"), "multiclass": ("bcc", "mel", "nv"), "multilabel": ("ETT - Abnormal", "CVC")}
 
@@ -78,7 +78,7 @@ class FakeRun:
         return paths
 
     def _predict(self, table, images):
-        columns = prediction_columns(self.table)
+        columns = task_of(self.table).columns
         seeds = [zlib.crc32(f"{self.name} {id}".encode()) for id in table.ids]
         noise = np.array([np.random.default_rng(seed).normal(size=len(columns)) for seed in seeds])
         odds = np.exp(self.skill * np.array([images[id] for id in table.ids]) + noise - 1)

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from kitlib.data.tables.table import label_matrix, prediction_columns, task_of
+from kitlib.data.tables.table import label_matrix, task_of
 from kitlib.scoring.intervals import fold_scores, interval, resampled_scores
 from kitlib.tasks.kinds import Binary
 from kitlib.tasks.metrics import METRICS, score_matrix
@@ -34,7 +34,7 @@ def test_only_the_folds_given_are_scored_and_one_class_shows_as_nan():
 @pytest.mark.parametrize("task", CLASSES)
 def test_a_resample_scores_as_the_rows_of_the_drawn_groups_do(task, metric):
     run = FakeRun("a", task=task, rows=120)
-    y, pred = label_matrix(run.table), run.oof[prediction_columns(run.table)].to_numpy().round(1)
+    y, pred = label_matrix(run.table), run.oof[task_of(run.table).columns].to_numpy().round(1)
     groups = np.arange(120) // 4
     (samples,) = resampled_scores(y, [pred], groups, metric, task_of(run.table))
     for sample, drawn in zip(samples, np.random.default_rng(0).integers(30, size=(3, 30)), strict=False):

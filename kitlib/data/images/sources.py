@@ -28,8 +28,7 @@ class ImageSource:
     """The image files of a table's ids. Thread-safe. A KitError from it is a short reason."""
 
     def __init__(self, path: Path, names: dict[str, str]) -> None:
-        self.path = path
-        self._names = names
+        self.path, self._names, self._listing, self._root = path, names, _Listing(), Path()
 
     def read(self, id: str) -> bytes:
         with _explaining_read_errors():
@@ -49,13 +48,18 @@ class ImageSource:
             return name or id
 
     def _find(self, name: str) -> str:
-        raise NotImplementedError
+        return self._listing.find(name)
 
     def _read(self, entry: str) -> bytes:
-        raise NotImplementedError
+        file = self._root / entry
+        if not file.is_file():
+            raise KitError("missing")
+        _check_bytes(file.stat().st_size)
+        return file.read_bytes()
 
     def _stamp(self, entry: str) -> str:
-        raise NotImplementedError
+        status = (self._root / entry).stat()
+        return f"{entry} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def close(self) -> None:
         """Only archives hold a file open."""
@@ -78,7 +82,7 @@ def open_images(images: Images, table: Table) -> ImageSource:
         images, column = images
         names = _column(table, find_column(table.frame.columns, column, "the table"))
     elif isinstance(images, str) and images in table.frame and not os.path.exists(images):
-        return _Files(Path(images), _column(table, images))
+        return _Paths(Path(images), _column(table, images))
     path = local_path("images", images)
     try:
         if path.is_dir():
@@ -166,7 +170,7 @@ class _Listing:
         return found[0]
 
 
-class _Files(ImageSource):
+class _Paths(ImageSource):
     """A column of paths, absolute or from the working directory."""
 
     def _find(self, name: str) -> str:
@@ -174,22 +178,8 @@ class _Files(ImageSource):
             raise KitError("missing")
         return name
 
-    def _file(self, entry: str) -> Path:
-        return Path(entry)
 
-    def _read(self, entry: str) -> bytes:
-        file = self._file(entry)
-        if not file.is_file():
-            raise KitError("missing")
-        _check_bytes(file.stat().st_size)
-        return file.read_bytes()
-
-    def _stamp(self, entry: str) -> str:
-        status = self._file(entry).stat()
-        return f"{entry} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-class _Folder(_Files):
+class _Folder(ImageSource):
     def __init__(self, path: Path, names: dict[str, str], wanted: Iterable[str]) -> None:
         root = f"{path.absolute()}/"
         super().__init__(path, {id: name.removeprefix(root) for id, name in names.items()})
@@ -206,12 +196,6 @@ class _Folder(_Files):
             if os.path.isdir(path / folder) and os.access(path / folder, os.R_OK):
                 self._listing.add(list_folder(path, folder)[0])
 
-    def _find(self, name: str) -> str:
-        return self._listing.find(name)
-
-    def _file(self, entry: str) -> Path:
-        return self._root / entry
-
 
 class _Zip(ImageSource):
     def __init__(self, path: Path, names: dict[str, str], file: Path) -> None:
@@ -219,9 +203,6 @@ class _Zip(ImageSource):
         self._zip = zipfile.ZipFile(file)
         within = "".join(f"{part}/" for part in path.relative_to(file).parts)
         self._listing = _Listing(name for name in self._zip.namelist() if name.startswith(within))
-
-    def _find(self, name: str) -> str:
-        return self._listing.find(name)
 
     def _read(self, entry: str) -> bytes:
         size = self._zip.getinfo(entry).file_size
@@ -247,9 +228,6 @@ class _Hdf5(ImageSource):
         self._h5py = h5py
         self._file = h5py.File(path, "r", locking=False)  # Network disks refuse locks.
         self._listing = _Listing(self._file)
-
-    def _find(self, name: str) -> str:
-        return self._listing.find(name)
 
     def _read(self, entry: str) -> bytes:
         if not isinstance(self._file.get(entry, getlink=True), self._h5py.HardLink):

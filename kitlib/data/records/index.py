@@ -34,9 +34,6 @@ class Shard:
     signature: str = ""
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "count": len(self.ids), "places": pack(self.places)}
-
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
         name, ids = stored["name"], stored["ids"]
@@ -65,7 +62,9 @@ class RecordIndex:
         content = {
             "preprocessing": asdict(self.preprocessing),
             "count": sum(len(shard.ids) for shard in self.shards),
-            "shards": [shard.to_json() for shard in self.shards],
+            "shards": [
+                {**vars(one), "count": len(one.ids), "places": pack(one.places)} for one in self.shards
+            ],
         }
         write_json(path, "records", VERSION, content)
 

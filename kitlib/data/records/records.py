@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import check_type
 from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
 from kitlib.data import limits
@@ -159,6 +160,10 @@ class Records(Report):
         return [title, *skipped, *self._table._sections()]
 
 
+def table_of_source(source: object) -> Table:
+    return source.table if isinstance(source, Records) else check_table(source)
+
+
 def stored_images(records: Records) -> StoredImages:
     return records._images
 
@@ -169,12 +174,8 @@ def unrecorded_rows(records: Records) -> Table:
 
 
 def check_records(records: object, name: str = "records") -> Records:
-    if not isinstance(records, Records):
-        raise KitError(
-            f"`{name}` must be Records, but it is a {type(records).__name__}. "
-            "Make them with write_records(table, images, out, size), or open_records(<their folder>)."
-        )
-    return records
+    remedy = "Make them with write_records(table, images, out, size), or open_records(<their folder>)."
+    return check_type(name, records, Records, "Records", remedy)
 
 
 def record_ids(shards: dict[Path, Shard]) -> pd.Index:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from kitlib._arguments import check_choice, local_path, whole_number
 from kitlib._display import progress
@@ -24,9 +25,10 @@ from kitlib.data.images.sources import Images, ImageSource, open_images
 from kitlib.data.records.foreign import FOOTER, HEADER
 from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
 from kitlib.data.records.records import Records
-from kitlib.data.records.reference_features import integer_features
 from kitlib.data.tables.storing import save_table
-from kitlib.data.tables.table import Table, check_table, group_keys, take
+from kitlib.data.tables.table import Table, check_table, group_keys, label_matrix, take
+
+_CODED = ("sex", "anatom_site_general_challenge", "diagnosis")
 
 
 def write_records(
@@ -264,3 +266,27 @@ def _crc32(file: Path) -> int:
         while block := stream.read(2**20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def integer_features(table: Table) -> dict[str, np.ndarray]:
+    """For the reference notebook's parser, which wants every one: what the table lacks is -1."""
+    frame, unknown = table.frame, np.full(len(table), -1)
+    features = {name: _codes(frame[name]) if name in frame else unknown for name in (*_CODED, "patient_id")}
+    if table.group is not None:
+        keys = pd.Series(group_keys(table))
+        features["patient_id"] = _codes(keys.mask(keys.str.startswith("\x1f")))
+    features["age_approx"] = unknown
+    if "age_approx" in frame:
+        ages = pd.to_numeric(frame["age_approx"], errors="coerce").to_numpy(dtype="float64", na_value=np.nan)
+        features["age_approx"] = np.where(np.abs(ages) < 2**31, ages, -1)
+    if table.task is not None:
+        labels = label_matrix(table)
+        if table.task == "multilabel":
+            features |= dict(zip(table.classes, labels.T >= 0.5, strict=True))
+        else:
+            features["target"] = labels[:, 0] >= 0.5 if table.task == "binary" else labels.argmax(axis=1)
+    return {name: values.astype("int64") for name, values in features.items()}
+
+
+def _codes(column: pd.Series) -> np.ndarray:
+    return np.asarray(pd.factorize(column.astype(object).map(str, na_action="ignore"), sort=True)[0])

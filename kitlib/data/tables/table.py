@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import check_type
 from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib.data.ids import bare_ids
@@ -74,19 +75,12 @@ class Table(Report):
 
 def check_table(table: object, name: str = "table") -> Table:
     """Refuse what is no Table, or one whose frame was edited so that its roles no longer hold."""
-    if not isinstance(table, Table):
-        remedy = (
-            "Pass its `.table`."
-            if isinstance(getattr(table, "table", None), Table)
-            else "Make one with read_table(<a path or a DataFrame>, id=..., target=..., group=...)."
-        )
-        raise KitError(f"`{name}` must be a Table, but it is a {type(table).__name__}. {remedy}")
+    remedy = "Make one with read_table(<a path or a DataFrame>, id=..., target=..., group=...)."
+    table = check_type(
+        name, table, Table, "a Table", "Pass its `.table`." if "table" in dir(table) else remedy
+    )
     again = "Pass the edited frame through read_table(frame, id=..., target=..., group=...)."
-    roles = [
-        table.id,
-        *(target_columns(table) if table.task else []),
-        *([table.group] if table.group else []),
-    ]
+    roles = filter(None, [table.id, *(target_columns(table) if table.task else []), table.group])
     if lost := [column for column in roles if list(table.frame.columns).count(column) != 1]:
         raise KitError(f"The table's frame no longer has exactly one column {some(map(repr, lost))}. {again}")
     ids = table.frame[table.id]
@@ -131,12 +125,8 @@ def task_of(table: Table) -> Task:
     return TASKS[str(table.task)](table.classes)
 
 
-def prediction_columns(table: Table) -> list[str]:
-    return task_of(table).columns
-
-
 def label_matrix(table: Table) -> np.ndarray:
-    """Labels as float32, with a column for each of `prediction_columns`."""
+    """Labels as float32, with a column for each of the task's `columns`."""
     labels = task_of(table).labels(table.frame[target_columns(table)])
     if (invalid := np.isnan(labels).any(axis=1)).any():
         raise KitError(

@@ -11,16 +11,12 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib.config.catalog import HUB, IMAGENET_SCALING, NAMED_WEIGHTS, check_size, check_weights
 from kitlib.models.layers import InputScaling, Tensor
-from kitlib.models.weights.filling import fill, is_scaling
 from kitlib.models.weights.finding import download, from_disk, from_hub, source_in_words
-from kitlib.models.weights.weight_files import WeightFile, read_weight_file
+from kitlib.models.weights.weight_files import WeightFile, fill, is_scaling, read_weight_file
 
 
 class Backbone(ABC):
-    @property
-    def architecture(self) -> str | None:
-        """What a run stores so that it can build this again, where the name is not enough."""
-        return None
+    architecture: str | None = None  # What a run stores to build this again, where the name is not enough.
 
     @abstractmethod
     def build(self, size: int) -> keras.Model:
@@ -44,9 +40,9 @@ class BuiltIn(Backbone):
     def features(self, x: Tensor) -> Tensor:
         """From scaled images to [batch, channels]."""
 
-    @abstractmethod
     def published(self, weights: str = "imagenet") -> str:
         """Where its pretrained weights are: an address, or "hf:<owner>/<repo>"."""
+        raise NotImplementedError
 
     def input_scaling(self, file: WeightFile) -> list[np.ndarray]:
         """The mean and the deviation, in pixel values, that the file's weights were trained with."""

@@ -10,8 +10,7 @@ from kitlib.config.catalog import IMAGENET_SCALING, family
 from kitlib.models.families.base import BuiltIn
 from kitlib.models.layers import Depthwise, PiecewiseModel, Tensor, conv
 from kitlib.models.weights import finding
-from kitlib.models.weights.filling import is_scaling
-from kitlib.models.weights.weight_files import WeightFile
+from kitlib.models.weights.weight_files import WeightFile, is_scaling
 
 _DEEPEST_DROP_RATE = 0.2
 

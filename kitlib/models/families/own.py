@@ -9,23 +9,23 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib.config.recipe import Config
-from kitlib.models.building import building
 from kitlib.models.families.base import Backbone
+from kitlib.models.layers import building
 
 
 class OwnBackbone(Backbone):
     def __init__(self, config: Config, architecture: str | None) -> None:
         assert callable(config.backbone)
-        self._json, self._weights = (architecture, []) if architecture else _capture(config, config.backbone)
-
-    @property
-    def architecture(self) -> str:
-        return self._json
+        self.architecture, self._weights = (
+            (architecture, []) if architecture else _capture(config, config.backbone)
+        )
 
     def build(self, size: int) -> keras.Model:
         policy = keras.config.dtype_policy().name
         try:
-            return keras.models.model_from_json(self._json.replace('"mixed_bfloat16"', f'"{policy}"'))
+            return keras.models.model_from_json(
+                str(self.architecture).replace('"mixed_bfloat16"', f'"{policy}"')
+            )
         except (TypeError, ValueError, NotImplementedError) as error:
             raise _not_storable(error) from error
 

@@ -2,7 +2,6 @@
 
 import keras
 
-from kitlib._errors import KitError
 from kitlib.models.families.base import BuiltIn
 from kitlib.models.layers import Normal, Tensor, conv
 
@@ -15,9 +14,6 @@ class Tiny(BuiltIn):
             x = keras.layers.BatchNormalization(momentum=0.9, name=f"bn{number}")(x)
             x = keras.layers.ReLU(name=f"act{number}")(x)
         return keras.layers.GlobalAveragePooling2D(name="pool")(x)
-
-    def published(self, weights: str = "imagenet") -> str:
-        raise KitError(self.how_to_get())
 
     def how_to_get(self) -> str:
         return "No weights are published for 'tiny': use weights=None."

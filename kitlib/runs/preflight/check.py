@@ -17,7 +17,7 @@ from kitlib._errors import KitError
 from kitlib._optional import require
 from kitlib.config.blueprint import Blueprint
 from kitlib.config.recipe import Config, check_config
-from kitlib.data.folds.splitting import check_folds
+from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records
 from kitlib.data.tables.table import FOLD
 from kitlib.hardware.clock import duration

@@ -26,11 +26,8 @@ def compile_steps(job: dict[str, Any]) -> dict[str, Any]:
     hardware = arrange(compiler.devices(compiler.TARGETS[job["target"]]), job["cores_per_replica"])
     step = TrainingStep(blueprint, precision_on(blueprint.config, hardware), Placement(hardware))
     state = step.initial_state()
-    figures = {
-        "state": _size(state),
-        "weights": _size(state["weights"]),
-        "training": compiler.measure(step.lower()),
-    }
+    figures = {"state": _size(state), "weights": _size(state["weights"])}
+    figures["training"] = compiler.measure(step.lower())
     if figures["training"]["fits"]:
         figures["prediction"] = compiler.measure(step.prediction.lower())
     return figures

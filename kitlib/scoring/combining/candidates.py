@@ -13,6 +13,7 @@ from kitlib.data.tables.table import Table, fold_numbers, task_of
 from kitlib.scoring.combining.combined import FEW_ROWS, Combined
 from kitlib.scoring.compare import paired, score_table
 from kitlib.scoring.ensemble import ENSEMBLES, restore, transform
+from kitlib.scoring.members import Member
 from kitlib.scoring.pool import Pool, line_up_tests, with_one_split
 from kitlib.tasks.kinds import sums_to_one
 from kitlib.tasks.metrics import MIN_TPR, TITLES
@@ -27,9 +28,20 @@ class Candidates:
         self.pool = pool = with_one_split(pool, allow_other_folds=allow_other_folds)
         self.method, self.tests = _choose_method(pool, method), line_up_tests(pool)
         self.names = [member.name for member in pool.members]
-        self.values = _transformed(pool, self.method)
+        self.values = np.array(
+            list(map(self._transformed, pool.members, pool.predictions))
+        )  # [member, row, column]
         self._one_class = all(map(sums_to_one, pool.predictions))
         self.member_scores = [pool.score(self.restored(alone)) for alone in self.values]
+
+    def _transformed(self, member: Member, pred: np.ndarray) -> np.ndarray:
+        """Ranks are taken within a member's own folds: each is another model's output."""
+        try:
+            return transform(
+                pred, self.method, fold_numbers(self.pool.table) if member.folds is None else member.folds
+            )
+        except KitError as error:
+            raise KitError(f"'{member.name}': {error}") from error
 
     def restored(self, average: np.ndarray) -> np.ndarray:
         return restore(average, self.method, one_class=self._one_class)
@@ -94,19 +106,6 @@ def _choose_method(pool: Pool, method: str | None) -> str:
     if method == "rank" and pool.metric not in MIN_TPR:
         raise KitError(f'{TITLES[pool.metric]} needs probabilities, which ranks are not. Use method="mean".')
     return method
-
-
-def _transformed(pool: Pool, method: str) -> np.ndarray:
-    """[member, row, column]. Ranks are taken within a member's own folds: each is another model's output."""
-    found = []
-    for member, pred in zip(pool.members, pool.predictions, strict=True):
-        try:
-            found.append(
-                transform(pred, method, fold_numbers(pool.table) if member.folds is None else member.folds)
-            )
-        except KitError as error:
-            raise KitError(f"'{member.name}': {error}") from error
-    return np.array(found)
 
 
 def _scale_caveats(pool: Pool, tests: dict[str, pd.DataFrame], method: str) -> list[str]:

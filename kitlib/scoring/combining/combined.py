@@ -12,14 +12,8 @@ from kitlib._arguments import local_path
 from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
-from kitlib.data.records.records import Records
-from kitlib.data.tables.table import (
-    FOLD,
-    Table,
-    check_table,
-    prediction_columns,
-    target_columns,
-)
+from kitlib.data.records.records import Records, table_of_source
+from kitlib.data.tables.table import FOLD, Table, target_columns, task_of
 from kitlib.scoring.combining import saving
 from kitlib.scoring.combining.trees import Trees
 from kitlib.scoring.ensemble import combine, transform
@@ -55,7 +49,7 @@ class Combined(Report):
     def oof(self) -> pd.DataFrame:
         """The held-out predictions behind `score`."""
         labels = self.table.frame[[self.table.id, *target_columns(self.table)]]
-        pred = pd.DataFrame(self._held_out, columns=prediction_columns(self.table))
+        pred = pd.DataFrame(self._held_out, columns=task_of(self.table).columns)
         return pd.concat([labels, pred, self.table.frame[FOLD]], axis=1)
 
     def predict(self, table: Table | Records, images: Any = None, **options: Any) -> pd.DataFrame:
@@ -75,7 +69,7 @@ class Combined(Report):
         >>> list(kit.blend([run]).predict(test))
         ['image_name', 'pred']
         """
-        rows = _table_of(table)
+        rows = table_of_source(table)
         by_run = {key: run.predict(table, images, **options) for key, run in self._runs(rows).items()}
         frame = self._predict(rows, by_run)
         filled = {id for one in by_run.values() for id in one.attrs.get("filled", ())}
@@ -96,7 +90,7 @@ class Combined(Report):
         >>> kit.blend([run]).estimate_hours(test, None, rows=500_000) > 0
         True
         """
-        runs = self._runs(_table_of(table)).values()
+        runs = self._runs(table_of_source(table)).values()
         return sum(run.estimate_hours(table, images, rows, **options) for run in runs)
 
     def save(self, folder: PathLike) -> Path:
@@ -113,12 +107,8 @@ class Combined(Report):
         """
         return saving.save(self, local_path("folder", folder))
 
-    def _check_table(self, table: Table) -> None:
-        check_table(table)
-
     def _runs(self, table: Table) -> dict[str, Model]:
         """The runs to predict `table` with, each once even if a stack among the members uses it too."""
-        self._check_table(table)
         if files := [f"'{name}'" for name, model in self._models.items() if model is None]:
             raise KitError(
                 f"This {self.name} cannot predict new images: {some(files)} came as files, with no model. "
@@ -130,7 +120,7 @@ class Combined(Report):
         return runs
 
     def _predict(self, table: Table, by_run: dict[str, pd.DataFrame]) -> pd.DataFrame:
-        wanted, columns, found = id_index(table.ids, "the table"), prediction_columns(self.table), []
+        wanted, columns, found = id_index(table.ids, "the table"), task_of(self.table).columns, []
         for name, model in self._models.items():
             assert model is not None
             frame = model._predict(table, by_run) if isinstance(model, Combined) else by_run[digest(model)]
@@ -145,27 +135,22 @@ class Combined(Report):
         return self._apply(replace(table, frame=table.frame.reset_index(drop=True)), found)
 
     def _apply(self, table: Table, predictions: list[np.ndarray]) -> pd.DataFrame:
-        pred = pd.DataFrame(self._combine(table, predictions), columns=prediction_columns(self.table))
+        pred = pd.DataFrame(self._combine(table, predictions), columns=task_of(self.table).columns)
         return pd.concat([table.frame[table.id], pred], axis=1)
 
     def _combine(self, table: Table, predictions: list[np.ndarray]) -> np.ndarray:
         """The prediction for the rows of `table`, from those of `_models`."""
         raise NotImplementedError
 
-    def _summary(self, *middle: str | pd.DataFrame) -> list[str | pd.DataFrame]:
+    def _sections(self) -> list[str | pd.DataFrame]:
         title = f"{self.name.capitalize()} of {len(self.table):,} rows: held-out {TITLES[self.metric]}"
         return [
             f"{title} {self.score:.4f}",
             self.scores,
-            *middle,
             *self._notes,
             interval_note(self.table),
             *self.caveats,
         ]
-
-
-def _table_of(source: Table | Records) -> Table:
-    return source.table if isinstance(source, Records) else source
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -194,12 +179,12 @@ class Blend(Combined):
         return combine(predictions, self.method, self.weights[list(self._models)])
 
     def _sections(self) -> list[str | pd.DataFrame]:
-        members = {
-            "member": self.weights.index,
-            "score": self._member_scores,
-            "weight": self.weights.to_numpy(),
-        }
-        return self._summary(pd.DataFrame(members).sort_values(["weight", "score"], ascending=False))
+        members = pd.DataFrame({"member": self.weights.index, "score": self._member_scores})
+        members = members.assign(weight=self.weights.to_numpy()).sort_values(
+            ["weight", "score"], ascending=False
+        )
+        title, scores, *rest = super()._sections()
+        return [title, scores, members, *rest]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -219,9 +204,9 @@ class Stack(Combined):
         """The names of the trees' inputs."""
         return tuple(self._trees.training.columns)
 
-    def _check_table(self, table: Table) -> None:
-        super()._check_table(table)
+    def _runs(self, table: Table) -> dict[str, Model]:
         self._trees.features.check(table)
+        return super()._runs(table)
 
     def _combine(self, table: Table, predictions: list[np.ndarray]) -> np.ndarray:
         trees = self._trees
@@ -232,9 +217,6 @@ class Stack(Combined):
             )
         x = trees.features.build(table, [transform(pred, self.method) for pred in predictions]).to_numpy()
         return np.mean([trees.predict(fold, x) for fold in trees.models], axis=0)
-
-    def _sections(self) -> list[str | pd.DataFrame]:
-        return self._summary()
 
 
 def load_ensemble(

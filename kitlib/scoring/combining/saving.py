@@ -17,9 +17,8 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_json
 from kitlib.data.tables.storing import load_table, table_bytes
-from kitlib.data.tables.table import fold_numbers, prediction_columns
-from kitlib.scoring.combining.stack_features import Features
-from kitlib.scoring.combining.trees import Trees
+from kitlib.data.tables.table import fold_numbers, task_of
+from kitlib.scoring.combining.trees import Features, Trees
 from kitlib.scoring.members import Model, digest, is_model
 
 MANIFEST = "blend.json"
@@ -63,13 +62,8 @@ def _describe(ensemble: Any, folder: Path, files: set[str]) -> dict[str, Any]:
     if (test := ensemble.test) is not None:
         arrays["test_ids"], arrays["test"] = test.iloc[:, 0].to_numpy(dtype=str), test.iloc[:, 1:].to_numpy()
     np.savez_compressed(buffer := io.BytesIO(), **arrays)
-    own = {}
-    for role, content, extension in (
-        ("table", table_bytes(ensemble.table), "json"),
-        ("arrays", buffer.getvalue(), "npz"),
-    ):
-        own[role] = _file_name(role, content, extension)
-        write_bytes(folder / own[role], content)
+    own = {"table": _store(folder, "table.json", table_bytes(ensemble.table))}
+    own["arrays"] = _store(folder, "arrays.npz", buffer.getvalue())
     files.update(own.values())
     return {
         "kind": ensemble.name,
@@ -98,13 +92,17 @@ def _refer_to(model: Any, folder: Path, files: set[str]) -> dict[str, Any]:
     }
 
 
-def _file_name(role: str, content: bytes, extension: str) -> str:
-    return f"{role}-{hashlib.sha256(content).hexdigest()[:16]}.{extension}"
+def _store(folder: Path, name: str, content: bytes) -> str:
+    write_bytes(folder / (name := name.replace(".", f"-{_hash(content)}.")), content)
+    return name
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _checked(path: Path) -> Path:
-    role, extension = path.name.partition("-")[0], path.suffix[1:]
-    if not path.is_file() or _file_name(role, path.read_bytes(), extension) != path.name:
+    if not path.is_file() or _hash(path.read_bytes()) not in path.name:
         raise KitError(
             f"'{path}' is missing or damaged. Copy the whole folder again, or save the blend again."
         )
@@ -115,10 +113,11 @@ def _restore(saved: dict[str, Any], folder: Path, kinds: Mapping[str, type], fin
     table = load_table(_checked(folder / saved["table"]))
     with np.load(_checked(folder / saved["arrays"]), allow_pickle=False) as stored:
         arrays = dict(stored)
-    test = None
-    if "test" in arrays:
-        test = pd.DataFrame(arrays["test"], columns=prediction_columns(table))
-        test.insert(0, saved["test_id"], arrays["test_ids"].tolist())
+    test = (
+        task_of(table).frame(saved["test_id"], arrays["test_ids"].tolist(), arrays["test"])
+        if "test" in arrays
+        else None
+    )
     models: dict[str, Model | None] = {}
     for name, member in saved["members"].items():
         if member["kind"] == "run":

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kitlib._errors import KitError, some
-from kitlib.data.tables.table import Table, check_table, prediction_columns, take
+from kitlib.data.tables.table import Table, check_table, take, task_of
 from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Stack
-from kitlib.scoring.combining.stack_features import Features, choose_features
-from kitlib.scoring.combining.trees import Trees
+from kitlib.scoring.combining.trees import Features, Trees, choose_features
 from kitlib.scoring.matching import id_index, positions
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
@@ -72,7 +71,7 @@ def stack(
     settings = _settings(params, seed)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
     found = Candidates(pool, method, allow_other_folds=allow_other_folds)
-    score_names = [f"{name}: {column}" for name in found.names for column in prediction_columns(pool.table)]
+    score_names = [f"{name}: {column}" for name in found.names for column in task_of(pool.table).columns]
     features, left_out = choose_features(pool.table, test, score_names, columns, relative=relative)
     trees = Trees(pool.table, found.values, features, settings)
 

@@ -6,7 +6,7 @@ import pytest
 
 from kitlib import KitError, make_folds, read_table
 from kitlib.data.tables.storing import load_table, save_table
-from kitlib.data.tables.table import group_keys, label_matrix, prediction_columns
+from kitlib.data.tables.table import group_keys, label_matrix, task_of
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 
@@ -63,7 +63,7 @@ def test_unclear_labels_are_refused(labels, options, message):
 
 def test_classes_are_sorted_by_number_or_as_listed():
     table = table_of([10, 2, 0, 2])
-    assert prediction_columns(table) == ["pred_0", "pred_2", "pred_10"]
+    assert task_of(table).columns == ["pred_0", "pred_2", "pred_10"]
     assert label_matrix(table).argmax(axis=1).tolist() == [2, 1, 0, 1]
     assert label_matrix(table_of(["a", "c"], classes=["c", "b", "a"])).tolist() == [[0, 0, 1], [1, 0, 0]]
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from kitlib import KitError, KitWarning, read_table
-from kitlib.data.tables.table import label_matrix, prediction_columns, take
+from kitlib.data.tables.table import label_matrix, take, task_of
 from kitlib.scoring import intervals as bootstrap
 from kitlib.scoring.combining.blend import blend
 from kitlib.tasks.metrics import score
@@ -89,7 +89,7 @@ def test_test_and_out_of_fold_rows_get_the_same_transform(runs, method, forth, b
 )
 def test_several_classes_or_labels_from_runs_and_files(task, metric, tmp_path):
     runs = [FakeRun(name, 1.5, task, metric) for name in "abc"]
-    result, columns = blend(runs), prediction_columns(runs[0].table)
+    result, columns = blend(runs), task_of(runs[0].table)
     assert result.score == score(label_matrix(runs[0].table), result.oof[columns], metric)
     assert result.score > result.scores.score.iloc[-1]
     assert np.allclose(result.test[columns].sum(axis=1), 1) == (task == "multiclass")

@@ -7,10 +7,10 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from kitlib import KitError
-from kitlib.data.tables.table import Table, prediction_columns
+from kitlib.data.tables.table import Table, task_of
 from kitlib.scoring.combining.blend import blend
 from kitlib.scoring.combining.stack import stack
-from kitlib.scoring.combining.stack_features import Features
+from kitlib.scoring.combining.trees import Features
 from tests.scoring.fakes import FakeRun, make_test
 
 QUICK = {"max_iter": 15, "learning_rate": 0.3}
@@ -111,7 +111,7 @@ def test_several_classes_or_labels(task, metric):
     run = FakeRun("a", 3, task, metric)
     result = stack([run], test=TEST, params={"max_iter": 5, "learning_rate": 0.5})
     assert result.score > 0.85
-    assert list(result.test) == ["image", *prediction_columns(run.table)]
+    assert list(result.test) == ["image", *task_of(run.table).columns]
 
 
 def test_empty_columns_lone_patients_and_a_class_in_one_fold_only():

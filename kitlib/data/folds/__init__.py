@@ -1,1 +1,0 @@
-"""Dealing rows into folds."""
