@@ -22,9 +22,10 @@ from kitlib.hardware.devices import Hardware, setup
 from kitlib.inputs.external import External
 from kitlib.leaks.report import audit
 from kitlib.notebook.workspace import Workspace, workspace
-from kitlib.runs.collection import list_runs, load_blend, merge_runs
+from kitlib.runs.collection import load_blend, merge_runs
 from kitlib.runs.cross_validation import cross_validate, fit_all
 from kitlib.runs.diagnosis import diagnose
+from kitlib.runs.leaderboard import list_runs
 from kitlib.runs.own_model import dataset, predict
 from kitlib.runs.preflight.check import preflight
 from kitlib.runs.run import Run, load_run

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -10,8 +9,9 @@ import pandas as pd
 from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
-from kitlib.data.ids import bare_id, bare_ids, has_image_extension, list_folder
+from kitlib.data.ids import bare_ids
 from kitlib.data.tables.cells import MISSING, parse_number, plain, rows_of
+from kitlib.data.tables.image_folders import list_images
 from kitlib.data.tables.labels import read_labels
 from kitlib.data.tables.parsing import read_numbered, tidy_frame
 from kitlib.data.tables.table import FOLD, Table, find_column
@@ -70,7 +70,7 @@ def read_table(
     if isinstance(source, pd.DataFrame):
         where, frame = "the DataFrame", tidy_frame(source, text, ())
     elif (path := local_path("source", source)).is_dir():
-        where, frame = f"'{path}'", _list_images(path, id, targets)
+        where, frame = f"'{path}'", list_images(path, id, targets)
     else:
         where, frame = f"'{path}'", read_numbered(path, text_columns=text, expect=())
     for name in roles:
@@ -126,27 +126,3 @@ def _read_folds(cells: pd.Series, where: str) -> pd.Series:
             "Use 0, 1, 2, ..., or -1 for rows that are only trained on; or rename the column."
         )
     return folds.astype("int64")
-
-
-def _list_images(folder: Path, id: str, targets: list[str]) -> pd.DataFrame:
-    try:
-        files, subfolders = list_folder(folder)
-        if targets or not any(map(has_image_extension, files)):
-            files += [file for subfolder in subfolders for file in list_folder(folder, subfolder)[0]]
-    except OSError as error:
-        raise KitError(f"'{folder}' cannot be listed ({error}). Check its permissions.") from error
-    found = [bare_id(file) for file in sorted(files) if has_image_extension(file)]
-    if not found:
-        raise KitError(
-            f"'{folder}' is a folder without image files. Pass the table file, or the folder of images."
-        )
-    labels, _, names = zip(*(file.rpartition("/") for file in found), strict=True)
-    frame = pd.DataFrame({id: names if len(set(names)) == len(names) else found})
-    if targets:
-        if loose := [name for label, name in zip(labels, names, strict=True) if not label]:
-            raise KitError(
-                f"In '{folder}', {some(loose)} lie in no class subfolder. Move them into one, or leave out "
-                "`target`."
-            )
-        frame[targets[0]] = labels
-    return frame

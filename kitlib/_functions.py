@@ -1,0 +1,177 @@
+"""Recognising a user's function by what it does, in any process and under any version of Python.
+
+That is its source without comments and layout, and the values that it reads from its defaults, its closure
+and its globals. What a library defines is known by its name alone, since platforms have other versions.
+"""
+
+import ast
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_MUTATORS = ("append", "extend", "add", "update", "setdefault")
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def function_digest(function: Callable[..., Any]) -> str:
+    """
+    >>> function_digest(partial(round, ndigits=1)) == function_digest(partial(round, ndigits=2))
+    False
+    """
+    return hashlib.sha256(repr(_describe(function, frozenset(), ())).encode()).hexdigest()[:16]
+
+
+def _describe(value: Any, used: frozenset[str], within: tuple[int, ...]) -> Any:
+    """`used` is the names that the code around it mentions: a class of settings counts only by those."""
+    if isinstance(value, str | bytes | int | float | complex | range | slice | None):
+        return value.item() if isinstance(value, np.generic) else value
+    if id(value) in within:
+        return "itself"
+    inner = partial(_describe, used=used, within=(*within, id(value)))
+    if isinstance(value, Mapping):
+        return sorted(repr((inner(key), inner(item))) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if isinstance(value, set | frozenset):
+        return sorted(repr(inner(item)) for item in value)
+    if isinstance(value, PurePath):
+        return value.name
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return inner(pd.util.hash_pandas_object(value).to_numpy())
+    if hasattr(type(value), "__array__") and not inspect.isclass(value):
+        array = np.asarray(value)
+        return array.shape, inner(array.tolist()) if array.dtype == object else array.tobytes()
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if inspect.ismethod(value):
+        return inner([value.__func__, value.__self__])
+    if isinstance(value, FunctionType) and not _from_a_library(value.__code__.co_filename):
+        return _describe_function(value, (*within, id(value)))
+    if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):  # By jax.jit or tf.function.
+        return inner(wrapped)
+    return _describe_object(value, used, inner)
+
+
+def _describe_function(function: FunctionType, within: tuple[int, ...]) -> Any:
+    code, node = function.__code__, _syntax(function.__code__)
+    used = frozenset(name for part in _parts(code) for name in part.co_names)
+    mentioned = {one.id for one in ast.walk(node) if isinstance(one, ast.Name)} if node else used
+    values = {name: function.__globals__[name] for name in used & mentioned & function.__globals__.keys()}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not assigned yet.
+            values[name] = cell.cell_contents
+    for name in _written(node) if node else ():  # A log or a counter would differ at every call.
+        values.pop(name, None)
+    if node:
+        body: Any = [ast.unparse(one) for one in (node.body if isinstance(node.body, list) else [node.body])]
+    else:  # As at a bare prompt. This holds within one version of Python.
+        body = [
+            (part.co_code, [one for one in part.co_consts if not inspect.iscode(one)])
+            for part in _parts(code)
+        ]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return _describe(
+        [
+            body,
+            arguments,
+            function.__defaults__,
+            function.__kwdefaults__,
+            values,
+            sorted(() if node else used),
+        ],
+        used,
+        within,
+    )
+
+
+def _describe_object(value: Any, used: frozenset[str], inner: Callable[[Any], Any]) -> Any:
+    named = isinstance(value, type | ModuleType) or inspect.isroutine(value)
+    kind = value if named else type(value)
+    module = (
+        kind.__name__ if isinstance(kind, ModuleType) else getattr(kind, "__module__", None) or "builtins"
+    )
+    library = module != "__main__" and _from_a_library(getattr(sys.modules.get(module), "__file__", None))
+    if named and library:
+        return module.partition(".")[0], kind.__name__.rpartition(".")[2]
+    if isinstance(value, ModuleType):
+        return inner({name: item for name, item in vars(value).items() if name in used})
+    if isinstance(value, type):
+        members = {
+            name: getattr(item, "__func__", getattr(item, "fget", item)) for name, item in vars(value).items()
+        }
+        methods = {name: item for name, item in members.items() if isinstance(item, FunctionType)}
+        used = used.union(*(part.co_names for method in methods.values() for part in _parts(method.__code__)))
+        return inner([value.__bases__, methods, {name: members[name] for name in used & members.keys()}])
+    # Keras and albumentations say what their objects' settings are. Keras numbers names as it goes.
+    for settings in ("get_config", "to_dict"):
+        if library and hasattr(value, settings):
+            with suppress(NotImplementedError):
+                return inner([kind, _without_names(getattr(value, settings)())])
+    state = {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    return inner([kind, state if callable(value) else {name: state[name] for name in used & state.keys()}])
+
+
+def _without_names(settings: Any) -> Any:
+    if isinstance(settings, Mapping):
+        return {
+            key: _without_names(item) for key, item in settings.items() if key not in ("name", "__version__")
+        }
+    return list(map(_without_names, settings)) if isinstance(settings, list | tuple) else settings
+
+
+def _from_a_library(file: str | None) -> bool:
+    installed = file is None or "-packages" in file or file.startswith("<frozen")
+    return installed or str(file).startswith((sysconfig.get_path("stdlib"), str(PurePath(__file__).parent)))
+
+
+def _parts(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _parts(constant)
+
+
+def _syntax(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
+    """The function's own node, without its docstring. Several lambdas can share a line."""
+    try:
+        tree = ast.parse("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        return None
+    places = [(line, column) for line, _, column, end in code.co_positions() if end]
+    found = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and min(one.lineno for one in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
+        and (isinstance(node, ast.FunctionDef) or all(_holds(node, place) for place in places))
+    ]
+    if found and isinstance(found[-1], ast.FunctionDef) and ast.get_docstring(found[-1]) is not None:
+        del found[-1].body[0]
+    return found[-1] if found else None
+
+
+def _holds(node: ast.Lambda, place: tuple[Any, Any]) -> bool:
+    return (node.lineno, node.col_offset) <= place <= (node.end_lineno, node.end_col_offset)
+
+
+def _written(function: ast.AST) -> Iterator[str]:
+    for node in ast.walk(function):
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            yield from node.names
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
+            isinstance(node, ast.Attribute) and node.attr in _MUTATORS
+        ):
+            yield getattr(node.value, "id", "")
