@@ -9,7 +9,12 @@ from typing import Any
 from kitlib._errors import KitError
 
 # tensorflow-cpu is enough to read records, and 2.20 leaves the platforms' h5py alone.
-_INSTALL_NAMES = {"tensorflow": "tensorflow-cpu==2.20.0", "huggingface_hub": "huggingface-hub"}
+_INSTALL_NAMES = {
+    "tensorflow": "tensorflow-cpu==2.20.0",
+    "huggingface_hub": "huggingface-hub",
+    "charset_normalizer": "charset-normalizer",
+    "cv2": "opencv-python-headless",
+}
 
 
 def require(module: str, purpose: str) -> Any:

@@ -5,3 +5,5 @@ MAX_IMAGE_BYTES = 512 * 2**20  # A file, a zip member or an HDF5 dataset.
 MAX_RECORD_BYTES = 256 * 2**20
 MAX_TABLE_BYTES = 2 * 2**30
 MAX_SIZE = 4096  # The side of a stored image.
+MAX_CLASSES = 20_000  # The classes or labels of a target.
+MAX_LABEL_CELLS = 2**30  # Rows x classes, for training and scoring.

@@ -11,7 +11,7 @@ from kitlib._files import read_json, write_json
 from kitlib.data.images.decoding import Preprocessing
 from kitlib.data.tables.storing import pack, unpack
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 TABLE = "table.json"
 UNFINISHED = "kitlib-unfinished"

@@ -151,8 +151,9 @@ class Records(Report):
         return dict(self._skipped)
 
     def _sections(self) -> list[str | pd.DataFrame]:
+        size = " × ".join(map(str, np.ravel(self._images.preprocessing.size)))
         title = (
-            f"Records of {len(self):,} images at {self._images.preprocessing.size} px, "
+            f"Records of {len(self):,} images at {size} px, "
             f"{self._images.sizes.sum() / 1e6:,.1f} MB, in {len(self._images.files)} "
             f"{'file' if len(self._images.files) == 1 else 'files'} under '{self._images.files[0].parent}'"
         )

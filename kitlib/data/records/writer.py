@@ -20,7 +20,14 @@ from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike, atomic, explaining_write_errors
 from kitlib._optional import tensorflow
 from kitlib.data.ids import bare_ids
-from kitlib.data.images.decoding import Preprocessing, encode_image
+from kitlib.data.images.decoding import (
+    DECODER,
+    Preprocess,
+    PreprocessError,
+    Preprocessing,
+    encode_image,
+    preprocess_id,
+)
 from kitlib.data.images.sources import Images, ImageSource, open_images
 from kitlib.data.records.foreign import FOOTER, HEADER
 from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
@@ -35,15 +42,17 @@ def write_records(
     table: Table,
     images: Images,
     out: PathLike,
-    size: int,
+    size: int | tuple[int, int],
     on_bad: str = "raise",
     *,
     fit: str = "crop",
     quality: int = 94,
     shard_size: int = 2000,
     workers: int | None = None,
+    preprocess: Preprocess | None = None,
+    bits: int | None = None,
 ) -> Records:
-    """Store the table's images as square JPEGs in TFRecord shards, together with the table.
+    """Store the table's images as JPEGs in TFRecord shards, together with the table.
 
     Running it again keeps every shard whose settings, labels and image files are unchanged.
 
@@ -52,12 +61,16 @@ def write_records(
         images: A folder, with or without class subfolders; a zip; an HDF5 file; the name of a column of
             paths; or `(folder or zip, column)` for paths within it.
         out: A folder for this set alone.
-        size: The side of the stored images, in pixels.
+        size: The side of the stored images in pixels, or (height, width).
         on_bad: "raise" names all missing and unreadable images in one error. "skip" leaves them out.
-        fit: "crop" keeps the centre square, "squash" stretches the whole picture, "pad" adds black.
+        fit: "crop" keeps the centre, "squash" stretches the whole picture, "pad" adds black.
         quality: The JPEG quality.
         shard_size: About how many images a file holds.
         workers: Threads that decode. By default, one for each core.
+        preprocess: A function from the upright RGB Pillow image, at full size, to another, such as a crop.
+            It runs before resizing, in several threads at once.
+        bits: How many bits the pixels of 16-bit and deeper files use, such as 12. By default, the fewest
+            that hold each picture, with a warning.
 
     Returns:
         The Records, in the table's order.
@@ -73,18 +86,21 @@ def write_records(
     """
     check_table(table)
     check_choice("on_bad", on_bad, ("raise", "skip"))
-    preprocessing = Preprocessing(size, fit, quality)
+    preprocessing = Preprocessing(size, fit, quality, preprocess_id(preprocess), DECODER, bits)
     plan = _plan_shards(table, whole_number("shard_size", shard_size, 1))
     workers = _cores() if workers is None else whole_number("workers", workers, 1)
     folder = _Folder(local_path("out", out), "test" if table.task is None else "train", preprocessing)
     ids, features = table.ids, integer_features(table)
 
     shards = []
+    guessed_bits: list[int] = []
     with open_images(images, table) as source, ThreadPoolExecutor(workers) as pool:
         first_found = (id for id in ids if not isinstance(_attempt(source.stamp, id), KitError))
         if next(first_found, None) is None:  # A wrong path must not touch the records that are there.
             raise _unreadable({id: str(_attempt(source.stamp, id)) for id in ids}, len(ids), source)
-        encode = partial(_attempt, lambda id: encode_image(source.read(id), preprocessing))
+        encode = partial(
+            _attempt, lambda id: encode_image(source.read(id), preprocessing, preprocess, guessed_bits)
+        )
         with progress("Writing records", len(ids), "images") as bar:
             for number, rows in enumerate(plan):
                 names = ids[rows].tolist()
@@ -108,6 +124,12 @@ def write_records(
             warn(f"{_report(bad, len(ids), source)}. They are left out, and listed in `.skipped`.")
     table = take(table, np.array([id not in bad for id in ids]))
     folder.finish(table, shards)
+    if guessed_bits:
+        warn(
+            f"{len(guessed_bits):,} 16-bit images use only {some(sorted(set(guessed_bits)))} bits, and "
+            "each is scaled from that depth, or it would be nearly black. To scale all alike, state the "
+            f"sensor's depth, as in bits={max(guessed_bits)}."
+        )
     return Records(
         table, {folder.path / shard.name: shard for shard in shards if shard.ids}, preprocessing, bad
     )
@@ -137,6 +159,8 @@ def _plan_shards(table: Table, shard_size: int) -> list[np.ndarray]:
 def _attempt(work: Callable[[str], bytes | str], id: str) -> bytes | str | KitError:
     try:
         return work(id)
+    except PreprocessError as error:
+        raise PreprocessError(f"On the image of {id}, {error}") from error.__cause__
     except KitError as error:
         return KitError(str(error))  # Without the traceback, which holds the picture.
 

@@ -27,17 +27,25 @@ _EXACT_FLOATS = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 def read_frame(
-    path: PathLike, *, text_columns: Sequence[str] = (), expect: Sequence[str] = ()
+    path: PathLike,
+    *,
+    text_columns: Sequence[str] = (),
+    expect: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> pd.DataFrame:
     """Read a table file. The format is told by the content.
 
     `text_columns` stay text. They and `expect` help to find the header, and are spelled in the result as
     they are here. With neither, the first named column stays text.
     """
-    return read_numbered(path, text_columns=text_columns, expect=expect).reset_index(drop=True)
+    return read_numbered(path, text_columns=text_columns, expect=expect, encoding=encoding).reset_index(
+        drop=True
+    )
 
 
-def read_numbered(path: PathLike, *, text_columns: Sequence[str], expect: Sequence[str]) -> pd.DataFrame:
+def read_numbered(
+    path: PathLike, *, text_columns: Sequence[str], expect: Sequence[str], encoding: str | None = None
+) -> pd.DataFrame:
     """`read_frame`, indexed by the row numbers that an editor or a spreadsheet shows."""
     path = local_path("source", path)
     data = unpacked_bytes(path)
@@ -45,7 +53,9 @@ def read_numbered(path: PathLike, *, text_columns: Sequence[str], expect: Sequen
         frame = read_parquet(data, path)
         return tidy_frame(frame, text_columns, expect).set_axis(np.arange(1, len(frame) + 1))
     known = {column_key(name) for name in (*text_columns, *expect)}
-    texts = sheets_as_csv(data, path) if data.startswith(b"PK\x03\x04") else [decode_text(data, path)]
+    texts = (
+        sheets_as_csv(data, path) if data.startswith(b"PK\x03\x04") else [decode_text(data, path, encoding)]
+    )
     del data
     sheets = [_lines(text) for text in texts]
     del texts

@@ -64,8 +64,10 @@ def _check_bytes(size: int, path: Path) -> None:
         )
 
 
-def decode_text(data: bytes, path: Path) -> str:
-    encodings = [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
+def decode_text(data: bytes, path: Path, encoding: str | None) -> str:
+    encodings = (
+        [encoding] if encoding else [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
+    )
     if not encodings and b"\0" in data[:200]:
         encodings = ["utf-16-le" if data[1:200:2].count(0) > data[0:200:2].count(0) else "utf-16-be"]
     for encoding in encodings or ["utf-8", "cp1252"]:

@@ -117,8 +117,15 @@ def test_the_reference_notebooks_parser_reads_the_records(tmp_path):
 def test_the_manifest_lists_ids_and_counts(write, out):
     write()
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["format"], manifest["version"], manifest["count"]) == ("kitlib.records", 1, 12)
-    assert manifest["preprocessing"] == {"size": 8, "fit": "crop", "quality": 94}
+    assert (manifest["format"], manifest["version"], manifest["count"]) == ("kitlib.records", 2, 12)
+    assert manifest["preprocessing"] == {
+        "size": 8,
+        "fit": "crop",
+        "quality": 94,
+        "preprocess": None,
+        "decoder": 2,
+        "bits": None,
+    }
     assert [shard["count"] for shard in manifest["shards"]] == [4, 4, 4]
     assert sorted(id for shard in manifest["shards"] for id in shard["ids"]) == list(ALL)
 

@@ -1,0 +1,153 @@
+"""A DICOM file as a viewer shows it: stored values, modality, VOI, presentation (PS3.3 C.11, PS3.4 N.2)."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from kitlib._errors import KitError
+from kitlib._optional import require
+from kitlib.data.images.levels import Picture, check_pixels, to_8_bits, white_level
+
+# Without its preamble, a file starts with one of the first elements of group 2 or group 8.
+_BARE_START = re.compile(rb"DICM|\x02\0[\0-\x02]\0(UL|OB|UI)|\x08\0[\0\x05\x08\x12\x16]\0")
+_LUTS = ("ModalityLUTSequence", "VOILUTSequence")
+_WINDOW = ("WindowCenter", "WindowWidth")
+_RESCALE = ("RescaleSlope", "RescaleIntercept")
+_INSTALL = "pip install pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg"
+
+
+def is_dicom(data: bytes) -> bool:
+    return data[128:132] == b"DICM" or bool(_BARE_START.match(data))
+
+
+def open_dicom(data: bytes, bits: int | None) -> Picture:
+    pydicom = require("pydicom", "Reading DICOM")
+    dicom = pydicom.dcmread(
+        io.BytesIO(data.removeprefix(b"DICM") if data[128:132] != b"DICM" else data), force=True
+    )
+    if "Rows" not in dicom:
+        raise KitError("a DICOM file without a picture")
+    check_pixels(dicom.Columns, dicom.Rows)
+    if int(dicom.get("NumberOfFrames") or 1) > 1:
+        raise KitError(f"a DICOM file of {dicom.NumberOfFrames} frames: save the one you want as an image")
+    pixels = _stored_values(
+        dicom, pydicom
+    )  # pydicom has turned YBR into RGB; doing it again spoils the colours.
+    if dicom.PhotometricInterpretation == "PALETTE COLOR":
+        pixels = pydicom.pixels.apply_color_lut(pixels, dicom)
+        most = np.iinfo(pixels.dtype).max  # Entries of 8 bits may be kept in 16, in either half.
+        white = 255 if dicom.RedPaletteColorLookupTableDescriptor[2] == 8 and pixels.max() < 256 else most
+        return Picture(to_8_bits(pixels, white), corrected=white != most)
+    if pixels.ndim == 3:
+        white, guessed = white_level(pixels, dicom.BitsStored, bits)
+        return Picture(to_8_bits(pixels, white), guessed, guessed is not None)
+    return _grey(pixels, dicom, pydicom, bits)
+
+
+def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
+    uid = pydicom.uid
+    if not dicom.file_meta.get("TransferSyntaxUID"):
+        implicit = dicom.original_encoding[0]
+        dicom.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+        )
+    syntax = dicom.file_meta.TransferSyntaxUID
+    # Pillow where it can, since it is quicker, and so that installing a decoder changes no pixel.
+    pillow = syntax == uid.JPEGBaseline8Bit or (syntax == uid.JPEGExtended12Bit and dicom.BitsStored == 8)
+    try:
+        plugins = pydicom.pixels.get_decoder(syntax).available_plugins
+    except NotImplementedError:
+        raise KitError(f"a DICOM file in {syntax.name}, which pydicom cannot read") from None
+    try:
+        return np.asarray(pydicom.pixels.pixel_array(dicom, decoding_plugin="pillow" if pillow else ""))
+    except RuntimeError as error:
+        if pillow or syntax == uid.RLELossless or not syntax.is_compressed or "pylibjpeg" in plugins:
+            raise
+        raise KitError(f"this DICOM's compression needs a decoder. Install it with: {_INSTALL}") from error
+
+
+def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, bits: int | None) -> Picture:
+    tools, moved = pydicom.pixels, _tidy(dicom)
+    low, high = pixels.min().item(), pixels.max().item()
+    # The chain runs once for each stored value, and not for each of a mammogram's 20 million pixels.
+    by_table = pixels.dtype.kind in "iu" and pixels.itemsize <= 2
+    levels = np.arange(low, high + 1) if by_table else pixels
+    whites = {name: _widen(dicom[name][0]) for name in _LUTS if dicom.get(name)}
+    values, guessed = tools.apply_modality_lut(levels, dicom), None
+
+    if all(name in dicom for name in _WINDOW):
+        bare = pydicom.Dataset()  # pydicom's output has the range of the stored values: here 0 to 255.
+        bare.update({name: dicom.get(name) for name in (*_WINDOW, "PhotometricInterpretation")})
+        bare.update({"BitsStored": 8, "PixelRepresentation": 0})
+        bare.VOILUTFunction = dicom.get("VOILUTFunction", "LINEAR")
+        if bare.VOILUTFunction == "LINEAR" and np.ravel(bare.WindowWidth)[0] < 1:
+            bare.VOILUTFunction = "LINEAR_EXACT"  # The only linear one that may be so narrow.
+        with np.errstate(over="ignore"):
+            shown = tools.apply_windowing(values, bare) / 255
+        corrected = bare.VOILUTFunction != "LINEAR"
+    elif "VOILUTSequence" in whites:
+        first = dicom.VOILUTSequence[0].LUTDescriptor[1]
+        inputs = np.rint(values).astype("int64").clip(first, first + 2**16 - 1)
+        shown, corrected = tools.apply_voi(inputs, dicom) / whites["VOILUTSequence"], True
+    elif "ModalityLUTSequence" in whites:
+        shown, corrected = values / whites["ModalityLUTSequence"], True
+    else:
+        if pixels.dtype.kind == "u":
+            black, (white, guessed) = 0, white_level(pixels, dicom.BitsStored, bits)
+        else:  # A signed type's whole range would show a scan as one flat grey.
+            black, white = low, high
+        shown = (levels.astype("float64") - black) / ((white - black) or 1)
+        falls = dicom.get("RescaleSlope", 1) < 0
+        shown, corrected = 1 - shown if falls else shown, falls or guessed is not None
+
+    inverse = dicom.PhotometricInterpretation == "MONOCHROME1"
+    if dicom.get("PresentationLUTSequence"):
+        entries, _, depth = dicom.PresentationLUTSequence[0].LUTDescriptor
+        # On a ramp, since pydicom would stretch the picture to the table's ends.
+        curve = tools.apply_presentation_lut(np.arange(entries or 2**16), dicom) / (2**depth - 1)
+        shown, corrected = curve[np.rint(shown.clip(0, 1) * (len(curve) - 1)).astype("int64")], True
+    elif inverse or dicom.get("PresentationLUTShape") == "INVERSE":  # Both together name one inversion.
+        shown, corrected = 1 - shown, corrected or not inverse
+    grey = np.rint(255 * shown.clip(0, 1)).astype("uint8")
+    if by_table:
+        grey = grey[np.subtract(pixels, low, dtype="int32")]
+    return Picture(Image.fromarray(grey), guessed, bool(corrected or moved))
+
+
+def _tidy(dicom: Any) -> bool:
+    """Put the chain's elements where pydicom looks, without empty ones. True if some lay elsewhere."""
+    names = (*_WINDOW, *_RESCALE, "VOILUTFunction")
+    for name in names:
+        if name in dicom and dicom[name].is_empty:
+            del dicom[name]
+    before = len(dicom)
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        for group in (dicom.get(groups) or [])[:1]:
+            for macro in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+                for item in (group.get(macro) or [])[:1]:
+                    for element in item:
+                        if element.tag not in dicom and not element.is_empty:
+                            dicom.add(element)
+    moved = len(dicom) > before
+    if "WindowWidth" in dicom and np.ravel(dicom.WindowWidth)[0] <= 0:  # How some scanners say "none".
+        del dicom.WindowWidth
+        moved = True
+    if any(name in dicom for name in _RESCALE):
+        moved |= "WindowWidth" in dicom and not all(name in dicom for name in _RESCALE)
+        dicom.RescaleSlope, dicom.RescaleIntercept = (
+            dicom.get("RescaleSlope", 1),
+            dicom.get("RescaleIntercept", 0),
+        )
+    return moved
+
+
+def _widen(lut: Any) -> int:
+    """Restate a table with 16-bit entries, the one kind that pydicom indexes rightly. Gives its white."""
+    entries, first, depth = lut.LUTDescriptor
+    if isinstance(lut.LUTData, bytes) and len(lut.LUTData) < 2 * (entries or 2**16):
+        lut.add_new("LUTData", "US", list(lut.LUTData))
+    lut.add_new("LUTDescriptor", "SS" if first < 0 else "US", [entries, first, 16])
+    return int(2**depth - 1)
