@@ -34,7 +34,7 @@ from kitlib.scoring.combining.combined import Blend, Stack
 from kitlib.scoring.combining.stack import stack
 from kitlib.scoring.compare import compare
 from kitlib.scoring.submission import write_submission
-from kitlib.tasks.metrics import score
+from kitlib.tasks.metrics import Metric, score
 
 __all__ = [
     "Augment",
@@ -44,6 +44,7 @@ __all__ = [
     "Hardware",
     "KitError",
     "KitWarning",
+    "Metric",
     "Records",
     "Run",
     "Stack",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,17 +13,24 @@ from kitlib.data.ids import bare_ids
 from kitlib.data.tables.table import (
     FOLD,
     Table,
+    case_numbers,
+    check_cases,
     check_table,
+    class_numbers,
     find_column,
     fold_numbers,
     group_keys,
     label_matrix,
+    linked,
     take,
 )
 
 _SEED = 42
 _CANDIDATES = 400
 _ROUNDS = 200
+_BANDS = 10
+# Beyond either, the search of `deal` takes too much time and memory.
+_SEARCHED_CLASSES, _SEARCHED_CELLS = 1024, 50_000_000
 
 
 def make_folds(
@@ -34,8 +42,9 @@ def make_folds(
     shards: str | None = None,
     replace: bool = False,
 ) -> Table:
-    """Add a `fold` column. Each group stays in one fold, and rows, classes and groups are spread evenly.
+    """Add a `fold` column. Each group and case stays in one fold, and the labels are spread evenly.
 
+    So are rows and groups. A regression is spread by the tenths of each target.
     The order of the rows makes no difference. A `fold` column that the table already has is used as it is.
 
     Args:
@@ -60,7 +69,7 @@ def make_folds(
     """
     check_table(table)
     k, seed = whole_number("k", k, 2), whole_number("seed", seed, 0, 2**32 - 1)
-    labels = _hard_labels(table)
+    strata = _strata(table)
     if FOLD in table.frame and not replace:
         folds = fold_numbers(table)
         count = len(np.unique(folds[folds >= 0]))
@@ -75,18 +84,18 @@ def make_folds(
                 "`shards` fixes the folds, so `duplicates` cannot change them. Pass one of the two."
             )
         table, folds = _deal_shards(table, shards, k, seed)
-        labels = _hard_labels(table)
+        strata = _strata(table)
     else:
-        folds = _deal_groups(table, labels, _units(table, duplicates), k, seed)
-    _check_classes(table, labels, folds)
+        folds = _deal_groups(table, strata, _units(table, duplicates), k, seed)
+    _check_classes(table, strata, folds)
     return dataclasses.replace(table, frame=table.frame.assign(**{FOLD: folds}))
 
 
 def check_folds(table: Table) -> None:
     """Raise unless every fold can be trained for and scored honestly."""
     check_table(table)
-    labels, folds = _hard_labels(table), fold_numbers(table)
-    _check_classes(table, labels, folds)
+    strata, folds = _strata(table), fold_numbers(table)
+    _check_classes(table, strata, folds)
     pairs = pd.DataFrame({"group": group_keys(table), FOLD: folds}).drop_duplicates()
     shared = pairs[pairs["group"].duplicated(keep=False)].groupby("group")[FOLD]
     if shared.ngroups:
@@ -98,31 +107,53 @@ def check_folds(table: Table) -> None:
         )
 
 
-def _hard_labels(table: Table) -> np.ndarray:
-    labels = label_matrix(table)
-    soft = ((labels != 0) & (labels != 1)).any(axis=1)
-    if soft.any():
-        raise KitError(
-            f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on "
-            "those. Round them, or train on these rows as external data."
-        )
+def _strata(table: Table) -> Any:
+    """A sparse [row, stratum] of what to spread: classes, labels, grades, or bands of a target."""
+    from scipy import sparse
+
+    check_cases(table)
+    rows, width = np.arange(len(table)), len(table.classes)
+    if table.task == "ordinal" or (table.task == "multiclass" and isinstance(table.target, str)):
+        labels = columns = class_numbers(table)
+    elif table.task == "regression":
+        labels = label_matrix(table)
+        bands = (pd.DataFrame(labels).rank(method="min").to_numpy("int64") - 1) * _BANDS // len(table)
+        rows, columns, width = rows.repeat(width), (bands + _BANDS * np.arange(width)).ravel(), width * _BANDS
+    else:
+        labels = label_matrix(table)
+        if (soft := ((labels != 0) & (labels != 1)).any(axis=1)).any():
+            raise KitError(
+                f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on "
+                "those. Round them, train on these rows as external data, or read the table with "
+                'task="regression".'
+            )
+        (rows, columns), width = np.nonzero(labels), labels.shape[1]
     if (labels == labels[0]).all():
         raise KitError(
             f"Every row has the same label in {table.target!r}, and a single class can be neither learnt nor "
             "scored. Check the `target` column and `positive`."
         )
-    return labels.astype(bool)
+    return sparse.csr_array((np.ones(len(rows), "int32"), (rows, columns)), shape=(len(table), width))
 
 
-def _check_classes(table: Table, labels: np.ndarray, folds: np.ndarray) -> None:
+def _check_classes(table: Table, strata: Any, folds: np.ndarray) -> None:
     numbers = np.unique(folds[folds >= 0])
     if len(numbers) == 0 or len(np.unique(folds)) == 1:
         raise KitError(
             f"Every row is in fold {folds[0]}, which leaves nothing to "
             f"{'train' if len(numbers) else 'validate'} on. Call make_folds(table, replace=True)."
         )
+    if table.case is not None:
+        cases, first = case_numbers(table)
+        if (apart := folds != folds[first[cases]]).any():
+            raise KitError(
+                f"Cases of '{table.case}' are in more than one fold: "
+                f"{some(table.frame[table.case][apart].unique())}. Put each in one fold, or call "
+                "make_folds(table, replace=True)."
+            )
     if table.task == "binary":
-        for name, rows in (("positives", labels[:, 0]), ("negatives", ~labels[:, 0])):
+        positive = strata.sum(axis=1) > 0
+        for name, rows in (("positives", positive), ("negatives", ~positive)):
             if len(lacking := np.setdiff1d(numbers, folds[rows])):
                 raise KitError(
                     f"Fold {some(lacking)} has no {name}, so it cannot be scored. "
@@ -135,8 +166,6 @@ def _units(table: Table, duplicates: pd.DataFrame | None) -> np.ndarray:
     ids = bare_ids(table.ids)
     units = pd.factorize(group_keys(table))[0]
     if duplicates is not None:
-        from scipy.sparse import coo_array, csgraph
-
         if not isinstance(duplicates, pd.DataFrame) or duplicates.shape[1] < 2:
             raise KitError(
                 "`duplicates` must be a DataFrame that starts with two columns of ids: audit(...).duplicates."
@@ -149,33 +178,34 @@ def _units(table: Table, duplicates: pd.DataFrame | None) -> np.ndarray:
         # Ids from outside the table are nodes too: two copies of one test image are copies of each other.
         outside = pd.factorize(duplicates.iloc[:, :2].to_numpy().T.ravel())[0].reshape(rows.shape)
         ends = np.where(rows >= 0, units[rows], len(ids) + outside)
-        nodes = len(ids) + rows.size
-        graph = coo_array((np.ones(ends.shape[1]), (ends[0], ends[1])), shape=(nodes, nodes))
-        units = csgraph.connected_components(graph, directed=False)[1][units]
+        units = linked(ends[0], ends[1], len(ids) + rows.size)[units]
     order = np.array(sorted(range(len(ids)), key=ids.tolist().__getitem__))
     numbered = np.empty(len(ids), "int64")
     numbered[order] = pd.factorize(units[order])[0]
     return numbered
 
 
-def _deal_groups(table: Table, labels: np.ndarray, units: np.ndarray, k: int, seed: int) -> np.ndarray:
+def _deal_groups(table: Table, strata: Any, units: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from scipy import sparse
+
     sizes = np.bincount(units)
     if len(sizes) < k:
         raise KitError(
             f"k={k} folds need {k} groups, and the table has {len(sizes)}. Lower k, or check `group`."
         )
-    per_class = np.column_stack([np.bincount(units[column], minlength=len(sizes)) for column in labels.T])
+    per_class = sparse.csr_array((np.ones(len(units), "int32"), (units, np.arange(len(units))))) @ strata
     if table.task != "binary":
-        if rare := [
-            name for name, count in zip(table.classes, (per_class > 0).sum(axis=0), strict=True) if count < k
-        ]:
+        rare = np.flatnonzero((per_class > 0).sum(axis=0) < k)
+        if len(rare) and table.task != "regression":
             warn(
-                f"Fewer than {k} groups have {some(rare)}, so some folds have none. Merge rare classes, or "
-                "lower k."
+                f"Fewer than {k} groups have {some(table.classes[one] for one in rare)}, so some folds have "
+                "none. Merge rare classes, or lower k."
             )
-        return deal(np.column_stack([per_class, sizes, np.ones_like(sizes)]), k, seed)[units]
+        if strata.shape[1] > _SEARCHED_CLASSES or len(sizes) * strata.shape[1] > _SEARCHED_CELLS:
+            return _deal_in_turn(per_class, sizes, k, seed)[units]
+        return deal(np.column_stack([per_class.toarray(), sizes, np.ones_like(sizes)]), k, seed)[units]
 
-    positives = per_class[:, 0]
+    positives = per_class.toarray()[:, 0]
     has = {"positives": positives > 0, "negatives": positives < sizes}
     for name, groups in has.items():
         if groups.sum() < k:
@@ -187,6 +217,20 @@ def _deal_groups(table: Table, labels: np.ndarray, units: np.ndarray, k: int, se
     if any(len(np.unique(folds[groups])) < k for groups in has.values()):
         _cover(folds, has["positives"], has["negatives"], sizes, k)
     return folds[units]
+
+
+def _deal_in_turn(per_class: Any, sizes: np.ndarray, k: int, seed: int) -> np.ndarray:
+    """For very many classes: each group, largest first, goes to the fold that has least of its classes."""
+    totals = np.maximum(per_class.sum(axis=0), 1)
+    held, rows, folds = np.zeros((k, len(totals))), np.zeros(k), np.empty(len(sizes), "int64")
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        own = slice(*per_class.indptr[group : group + 2])
+        classes, counts = per_class.indices[own], per_class.data[own]
+        folds[group] = fold = np.lexsort((rows, (held[:, classes] @ (counts / totals[classes])).round(9)))[0]
+        held[fold, classes] += counts
+        rows[fold] += sizes[group]
+    return folds
 
 
 def _cover(folds: np.ndarray, positive: np.ndarray, negative: np.ndarray, sizes: np.ndarray, k: int) -> None:

@@ -16,7 +16,8 @@ from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.ensemble import ranks
 from kitlib.scoring.members import MemberLike, Members
 from kitlib.scoring.pool import Pool, line_up
-from kitlib.tasks.metrics import MIN_TPR, TITLES, has_both_classes, score, score_matrix
+from kitlib.tasks.formulas import MIN_TPR, has_both_classes
+from kitlib.tasks.metrics import TITLES, score, score_matrix
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""Averaging predictions as they are, as ranks or as logits."""
+"""Averaging predictions as they are, as ranks or as logits, and pooling the images of a case."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from kitlib._arguments import check_choice
 from kitlib._errors import KitError
+from kitlib.data.tables.table import Table, case_numbers
 from kitlib.tasks.kinds import sums_to_one
 
 ENSEMBLES = ("mean", "rank", "logit")
+CASE_POOLS = ("mean", "max")
 _EDGE = 1e-15
 
 
@@ -31,6 +33,29 @@ def combine(
         )
     average = np.average([transform(pred, method) for pred in predictions], axis=0, weights=shares)
     return restore(average, method, one_class=all(map(sums_to_one, predictions)))
+
+
+def pool_cases(cases: ArrayLike, pred: np.ndarray, how: str) -> tuple[np.ndarray, np.ndarray]:
+    """The cases in the order that they appear, and one row of predictions for each.
+
+    >>> ids, pooled = pool_cases(["b", "a", "b"], np.array([[0.25], [0.5], [0.75]]), "max")
+    >>> ids.tolist(), pooled.tolist()
+    (['b', 'a'], [[0.75], [0.5]])
+    """
+    check_choice("case_pool", how, CASE_POOLS)
+    numbers, ids = pd.factorize(np.asarray(cases, dtype=object))
+    pooled = np.full((len(ids), pred.shape[1]), -np.inf if how == "max" else 0.0)
+    (np.maximum if how == "max" else np.add).at(pooled, numbers, pred)  # Unlike pandas, this keeps NaN.
+    if how == "mean":
+        return ids, pooled / np.bincount(numbers)[:, None]
+    if sums_to_one(pred):  # Each class may have its maximum in another image.
+        pooled = pooled / pooled.sum(axis=1, keepdims=True)
+    return ids, pooled
+
+
+def pool_rows(table: Table, pred: np.ndarray, how: str) -> np.ndarray:
+    """From predictions for the table's rows to those for the rows of its `case_table`."""
+    return pred if table.case is None else pool_cases(case_numbers(table)[0], pred, how)[1]
 
 
 def transform(pred: np.ndarray, method: str, folds: np.ndarray | None = None) -> np.ndarray:

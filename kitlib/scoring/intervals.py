@@ -1,91 +1,139 @@
 """Scores with intervals. They resample whole groups, since one patient's images succeed and fail together."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import check_choice
-from kitlib.data.tables.table import FOLD, Table, fold_numbers, group_keys, label_matrix, take, task_of
-from kitlib.scoring.ensemble import ranks
+from kitlib._errors import KitError, some
+from kitlib.data.tables.table import (
+    FOLD,
+    Table,
+    case_numbers,
+    case_table,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+    take,
+    task_of,
+)
+from kitlib.scoring.ensemble import pool_rows, ranks
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.tasks.kinds import Task
-from kitlib.tasks.metrics import METRICS, MIN_TPR, cells, from_counts, has_both_classes, score_matrix
+from kitlib.tasks.metrics import Metric, formula_of, left_out, metric_for, reads, score_matrix
 
 RESAMPLES = 1000
+OWN_RESAMPLES = 200  # A user's function is called on the rows of each one.
 _COUNTS_AT_ONCE = 2_000_000
 POOLED = "pooled"
 RANKED = "pooled, ranked within folds"
 
 
-def fold_scores(table: Table, oof: pd.DataFrame, metric: str) -> pd.DataFrame:
+def score_table_rows(table: Table, pred: np.ndarray, metric: str | Metric, case_pool: str = "mean") -> float:
+    """The score of predictions that are row for row with the table. Its cases are pooled first."""
+    y = label_matrix(case_table(table))
+    return score_matrix(y, pool_rows(table, pred, case_pool), metric, task_of(table))
+
+
+def fold_scores(
+    table: Table, oof: pd.DataFrame, metric: str | Metric, case_pool: str = "mean"
+) -> pd.DataFrame:
     """`fold, rows, score, low, high` for each fold of `oof`, then for all its rows together.
 
-    `low` and `high` bound a 95% interval. A fold with a single class has no area, and shows NaN.
-    Accuracy and macro F1 have no ranked row, since ranks are not probabilities.
+    `low` and `high` bound a 95% interval. A fold that has no score, as with a single class, shows NaN. Only
+    metrics of the order have a ranked row. Where a mean lacks some class, a column `left_out` names it.
+    With cases, `rows` counts those.
     """
-    check_choice("metric", metric, METRICS)
-    name = "the out-of-fold predictions"
-    ids = id_index(oof[table.id], name)
-    pred = finite_values(oof, task_of(table).columns, ids, name)
+    task, name = task_of(table), "the out-of-fold predictions"
+    chosen, ids = metric_for(metric, task), id_index(oof[table.id], name)
     rows = positions(ids, id_index(table.ids, "the table"), "the table", "Pass the training table.")
     table = take(table, rows)
-    folds = oof[FOLD].to_numpy() if FOLD in oof else fold_numbers(table)
+    folds = (oof[FOLD].to_numpy() if FOLD in oof else fold_numbers(table))[case_numbers(table)[1]]
+    pred = pool_rows(table, finite_values(oof, task.columns, ids, name), case_pool)
+    table = case_table(table)
     y, groups = label_matrix(table), pd.factorize(group_keys(table), sort=True)[0]
 
-    def row(title: str, values: np.ndarray, keep: np.ndarray) -> tuple[str, int, float, float, float]:
-        if title != POOLED and metric in MIN_TPR and not has_both_classes(y[keep]).any():
-            return title, int(keep.sum()), np.nan, np.nan, np.nan
-        value = score_matrix(y[keep], values[keep], metric, task_of(table))
-        (samples,) = resampled_scores(y[keep], [values[keep]], groups[keep], metric, task_of(table))
-        return title, int(keep.sum()), value, *interval(samples)
+    def row(title: str, values: np.ndarray, keep: np.ndarray) -> tuple[str, int, float, float, float, str]:
+        try:
+            value = score_matrix(y[keep], values[keep], chosen, task)
+        except KitError:
+            if title == POOLED:
+                raise
+            return title, int(keep.sum()), np.nan, np.nan, np.nan, ""
+        (samples,) = resampled_scores(y[keep], [values[keep]], groups[keep], chosen, task)
+        lacking = some(left_out(y[keep], values[keep], chosen, task))
+        return title, int(keep.sum()), value, *interval(samples), lacking
 
     everything = np.ones(len(y), bool)
     lines = [row(str(fold), pred, folds == fold) for fold in np.unique(folds)]
     lines.append(row(POOLED, pred, everything))
-    if metric in MIN_TPR:
+    if reads(chosen) == "order":
         lines.append(row(RANKED, ranks(pred, folds), everything))
-    return pd.DataFrame(lines, columns=["fold", "rows", "score", "low", "high"])
+    scores = pd.DataFrame(lines, columns=["fold", "rows", "score", "low", "high", "left_out"])
+    return scores if (scores["left_out"] != "").any() else scores.drop(columns="left_out")
 
 
 def interval_note(table: Table) -> str:
     """The sentence that says what an interval resampled."""
+    scored = "" if table.case is None else f"The images of each '{table.case}' are scored as one. "
     if table.group is None:
         return (
-            "The 95% intervals resample rows, as no groups are known. "
-            "They are too narrow if several images share a patient."
+            f"{scored}The 95% intervals resample {'cases' if scored else 'rows'}, as no groups are known. "
+            f"They are too narrow if several {'cases' if scored else 'images'} share a patient."
         )
-    return f"The 95% intervals resample whole groups of '{table.group}'."
+    return f"{scored}The 95% intervals resample whole groups of '{table.group}'."
 
 
 def resampled_scores(
-    y: np.ndarray, preds: Sequence[np.ndarray], groups: np.ndarray, metric: str, task: Task
+    y: np.ndarray, preds: Sequence[np.ndarray], groups: np.ndarray, metric: str | Metric, task: Task
 ) -> np.ndarray:
-    """[prediction, resample]: the scores on the same resamples of the groups, or NaN for a single class.
+    """[prediction, resample]: the scores on the same resamples of the groups, or NaN where there is none.
 
     The draws depend on the set of groups alone, so the order of the rows does not matter.
     """
     from scipy import sparse
 
-    group, names = pd.factorize(groups, sort=True)
-    n = len(names)
+    metric, y = metric_for(metric, task), y.astype("float64")
+    group = pd.factorize(groups, sort=True)[0]
+    if (formula := formula_of(metric)) is None:
+        return _resampled_by_calls(y, preds, group, metric, task)
+    members = sparse.csr_array((np.ones(len(y)), (np.arange(len(y)), group)))
     tallies = [
-        [
-            sparse.csr_array((np.ones(len(cell)), (cell, group)), shape=(size, n))
-            for cell, size in cells(y > 0.5, pred, metric, task)
-        ]
+        [sparse.csr_array(sparse.csr_array(part).T @ members) for part in formula.statistics(y, pred, task)]
         for pred in preds
     ]
-    random = np.random.default_rng(0)
-    scores = np.full((len(preds), RESAMPLES), np.nan)
-    chunk = max(1, _COUNTS_AT_ONCE // len(y))
-    for start in range(0, RESAMPLES if all(tallies) else 0, chunk):
-        draws = random.integers(n, size=(min(chunk, RESAMPLES - start), n))
-        copies = np.array([np.bincount(draw, minlength=n) for draw in draws]).T.astype("float64", order="C")
-        for row, own in zip(scores, tallies, strict=True):
-            terms = np.array([from_counts((tally @ copies).T, metric) for tally in own])
-            with np.errstate(invalid="ignore"):
-                row[start : start + chunk] = np.nansum(terms, axis=0) / np.isfinite(terms).sum(axis=0)
+    if not all(tallies):
+        return np.full((len(preds), RESAMPLES), np.nan)
+    return np.hstack(
+        [
+            [formula.from_sums([(tally @ copies).T for tally in own]) for own in tallies]
+            for copies in _draws(group, RESAMPLES)
+        ]
+    )
+
+
+def _draws(group: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """[group, resample]: how often each group is drawn, for a few resamples at a time."""
+    random, n, chunk = np.random.default_rng(0), group.max() + 1, max(1, _COUNTS_AT_ONCE // len(group))
+    for start in range(0, count, chunk):
+        draws = random.integers(n, size=(min(chunk, count - start), n))
+        yield np.array([np.bincount(draw, minlength=n) for draw in draws]).T.astype("float64", order="C")
+
+
+def _resampled_by_calls(
+    y: np.ndarray, preds: Sequence[np.ndarray], group: np.ndarray, metric: Metric, task: Task
+) -> np.ndarray:
+    scores = np.full((len(preds), OWN_RESAMPLES), np.nan)
+    draws = (copies for chunk in _draws(group, OWN_RESAMPLES) for copies in chunk.T)
+    # A resample can lack a class. What the function has to say, it says on the real rows.
+    with warnings.catch_warnings(action="ignore"):
+        for resample, copies in enumerate(draws):
+            rows = np.arange(len(y)).repeat(copies[group].astype("int64"))
+            for place, pred in enumerate(preds):
+                with suppress(KitError):
+                    scores[place, resample] = score_matrix(y[rows], pred[rows], metric, task)
     return scores
 
 

@@ -1,12 +1,20 @@
-"""Pairing rows by id, never by position."""
+"""Pairing rows by id and columns by name, never by position."""
 
-from collections.abc import Iterable
+import re
+import warnings
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
+from kitlib._files import PathLike
 from kitlib.data.ids import bare_ids
+from kitlib.data.tables.labels import meaning_of
+from kitlib.data.tables.parsing import read_frame, tidy_frame
+from kitlib.data.tables.table import column_key
+
+_PRED = re.compile(r"^pred(?=_|$)", re.IGNORECASE)
 
 
 def id_index(ids: Iterable[object], name: str) -> pd.Index:
@@ -55,6 +63,38 @@ def finite_values(frame: pd.DataFrame, columns: list[str], ids: pd.Index, name: 
 
 
 def pred_columns_in(frame: pd.DataFrame) -> list[str]:
-    if "pred" in frame:
-        return ["pred"]
-    return [column for column in frame.columns if str(column).startswith("pred_")]
+    columns = [column for column in frame.columns if _PRED.match(str(column))]
+    return [column for column in columns if len(column) == len("pred")] or columns
+
+
+def class_of(column: str) -> str:
+    """The name in a column `pred_<name>`."""
+    return column[len("pred_") :] if column[: len("pred_")].lower() == "pred_" else column
+
+
+def spelled_as(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    """The names, with each that is another spelling of a wanted one, as a header or a class, replaced."""
+    names, exact = list(names), set(wanted)
+    free = {_name_key(one): one for one in exact.difference(names)}
+    return [name if name in exact else free.pop(_name_key(name), name) for name in names]
+
+
+def _name_key(name: object) -> tuple[bool, object]:
+    key = column_key(name)
+    return key.startswith("pred_"), meaning_of(class_of(key))
+
+
+def peek(source: PathLike | pd.DataFrame, expect: Sequence[str]) -> pd.DataFrame:
+    """A first reading, to learn the columns from. What there is to warn of, `read_columns` does."""
+    with warnings.catch_warnings(action="ignore"):
+        return read_columns(source, (), expect)
+
+
+def read_columns(source: PathLike | pd.DataFrame, text: Sequence[str], expect: Sequence[str]) -> pd.DataFrame:
+    """A file or a DataFrame, by the rules of `read_table`."""
+    if not isinstance(source, pd.DataFrame):
+        return read_frame(source, text_columns=text, expect=expect)
+    if source.columns.has_duplicates:
+        repeated = some(source.columns[source.columns.duplicated()].unique())
+        raise KitError(f"Several columns are named {repeated}. Keep one of each.")
+    return tidy_frame(source, text, expect)

@@ -1,16 +1,16 @@
-"""What a target means: its labels as numbers, the model's outputs, its loss, and its place in a submission.
+"""What a target means: its labels as numbers, the model's outputs, and its loss.
 
 A new kind of target is a subclass of `Task`, listed in `TASKS`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError
 
 Array = Any  # JAX's inside the step, and NumPy's on the host.
 
@@ -24,6 +24,7 @@ class Task:
     loss_names: ClassVar[tuple[str, ...]] = ("cross_entropy", "focal")  # The first is the default.
     default_metric: ClassVar[str] = "auc"
     exclusive: ClassVar[bool] = False  # Whether a row's predictions add up to 1.
+    scaled: ClassVar[bool] = False  # Whether labels are numbers in their own units, and not shares of 1.
 
     classes: tuple[str, ...]
     positive_class: str | None = None  # The one class that is scored, where the others are only learnt.
@@ -39,7 +40,7 @@ class Task:
 
     def labels(self, cells: pd.DataFrame) -> np.ndarray:
         """The table's target columns as float32 [row, output], with NaN for what is no label."""
-        labels = cells.apply(pd.to_numeric, errors="coerce").to_numpy(dtype="float32", na_value=np.nan)
+        labels = _numbers(cells)
         return np.where((labels >= 0) & (labels <= 1), labels, np.nan)
 
     def activate(self, logits: Array) -> Array:
@@ -58,6 +59,19 @@ class Task:
         """Which labels the predictions stand for."""
         return pred > 0.5
 
+    def true_and_chosen(self, labels: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Two masks of [row, class]."""
+        return labels > 0.5, self.decisions(pred)
+
+    def loss_named(self, name: str) -> str:
+        """The loss, if it suits the task. "cross_entropy", being the default, stands for the task's own."""
+        if name not in (*self.loss_names, Task.loss_names[0]):
+            raise KitError(
+                f"loss={name!r} does not suit a target that is {self.name}. Choose from: "
+                f"{', '.join(map(repr, self.loss_names))}; or read the table with another task=."
+            )
+        return name if name in self.loss_names else self.loss_names[0]
+
     def smoothed(self, labels: Array, amount: float) -> Array:
         return labels * (1 - amount) + amount / 2
 
@@ -75,35 +89,6 @@ class Task:
             absent, present = self._absent_and_present(class_weights or {})
         return (labels * present + (1 - labels) * absent).astype(np.float32)
 
-    def submission(self, sample: pd.DataFrame, pred: np.ndarray) -> list[np.ndarray]:
-        """The values of each of the `sample`'s columns, which are all but its id."""
-        names = [column.removeprefix("pred_") for column in self.columns]
-        wanted = [str(column) for column in sample.columns]
-        if set(wanted) <= set(names):
-            return [pred[:, names.index(name)] for name in wanted]
-        if len(wanted) > 1:
-            raise KitError(
-                f"The sample has the columns {some(wanted, 12)}, but the predictions are for "
-                f"{some(names, 12)}. Name them pred_<column>, or for a binary target pass "
-                "classes=(negative, positive)."
-            )
-        return [self._in_one_column(sample.iloc[:, 0].dropna(), pred)]
-
-    def _in_one_column(self, examples: pd.Series, pred: np.ndarray) -> np.ndarray:
-        if not self.exclusive:
-            warn(
-                "The predictions of a row do not sum to 1, so they may be ranks or separate labels. The "
-                "largest was written as the row's one class. For class labels, average probabilities and not "
-                "ranks."
-            )
-        if len(examples) and not _holds_words(examples) and _holds_words(pd.Series(self.classes)):
-            warn(
-                f"The sample's '{examples.name}' holds numbers, but the classes written are "
-                f"{some(self.classes)}. If it wants one class's probability, rename that column of the "
-                "predictions to 'pred'."
-            )
-        return np.array(self.classes, dtype=object)[pred.argmax(axis=1)]
-
     def _log_probabilities(self, logits: Array) -> Array:
         return -logits.__array_namespace__().logaddexp(0, -logits)
 
@@ -120,7 +105,7 @@ class Task:
 
 
 class Multilabel(Task):
-    """`classes` are the table's label columns, each of 0 and 1."""
+    """`classes` are labels, of which a row can have any number."""
 
     name = "multilabel"
 
@@ -134,13 +119,9 @@ class Binary(Task):
     def columns(self) -> list[str]:
         return ["pred"]
 
-    def _in_one_column(self, examples: pd.Series, pred: np.ndarray) -> np.ndarray:
-        if _holds_words(examples):
-            raise KitError(
-                f"The sample's '{examples.name}' holds labels such as {examples.iloc[0]!r}, but the "
-                "predictions are probabilities. Name the labels with classes=(negative, positive)."
-            )
-        return pred[:, 0]
+    def true_and_chosen(self, labels: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        true, chosen = super().true_and_chosen(labels, pred)
+        return np.hstack([~true, true]), np.hstack([~chosen, chosen])
 
     def _absent_and_present(self, named: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
         named = {self.classes[int(name)] if name in ("0", "1") else name: w for name, w in named.items()}
@@ -156,6 +137,9 @@ class Multiclass(Task):
     exclusive = True
 
     def labels(self, cells: pd.DataFrame) -> np.ndarray:
+        if cells.shape[1] > 1:  # One-hot columns.
+            labels = super().labels(cells)
+            return np.where(np.isclose(labels.sum(axis=1, keepdims=True), 1, atol=0.02), labels, np.nan)
         codes = pd.Index(self.classes).get_indexer(cells.iloc[:, 0].astype(str))
         labels = (codes[:, None] == np.arange(len(self.classes))).astype("float32")
         labels[codes < 0] = np.nan
@@ -183,15 +167,87 @@ class Multiclass(Task):
         return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
 
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Multiclass, Multilabel)}
+class Regression(Task):
+    """`classes` are the names of the target columns, each of which holds a number."""
+
+    name = "regression"
+    activation = "linear"
+    loss_names = ("mse", "mae", "huber")
+    default_metric = "rmse"
+    scaled = True
+
+    @property
+    def columns(self) -> list[str]:
+        return ["pred"] if len(self.classes) == 1 else super().columns
+
+    def labels(self, cells: pd.DataFrame) -> np.ndarray:
+        return _numbers(cells)
+
+    def activate(self, logits: Array) -> Array:
+        return logits
+
+    def decisions(self, pred: np.ndarray) -> np.ndarray:
+        return pred
+
+    def smoothed(self, labels: Array, amount: float) -> Array:
+        return labels
+
+    def losses(self, name: str, labels: Array, logits: Array, focal_gamma: float) -> Array:
+        xp, name, error = logits.__array_namespace__(), self.loss_named(name), logits - labels
+        if name == "huber":
+            return xp.where(xp.abs(error) < 1, error**2 / 2, xp.abs(error) - 0.5)
+        return xp.abs(error) if name == "mae" else error**2
+
+    def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
+        if class_weights:
+            raise KitError("class_weights needs classes, but the target is a regression. Leave it as None.")
+        return np.ones(labels.shape, np.float32)
+
+
+class Ordinal(Regression):
+    """`classes` are grades, from the lowest up. The one output is a number among them."""
+
+    name = "ordinal"
+    default_metric = "qwk"
+
+    @property
+    def columns(self) -> list[str]:
+        return ["pred"]
+
+    @property
+    def grades(self) -> np.ndarray:
+        """The number that each class stands for: its own, or for words 0, 1, 2, ..."""
+        own = np.asarray(pd.to_numeric(list(self.classes), errors="coerce"), "float64")
+        return (
+            own if (np.diff(own) > 0).all() and np.isfinite(own).all() else np.arange(len(own), dtype=float)
+        )
+
+    def labels(self, cells: pd.DataFrame) -> np.ndarray:
+        codes = pd.Index(self.classes).get_indexer(cells.iloc[:, 0].astype(str))[:, None]
+        return np.where(codes >= 0, self.grades[codes], _numbers(cells)).astype("float32")
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        """The position in `classes` of the grade that is nearest to each value."""
+        grades = self.grades
+        return np.searchsorted((grades[1:] + grades[:-1]) / 2, values)
+
+    def decisions(self, pred: np.ndarray) -> np.ndarray:
+        return self.grades[self.nearest(pred)]
+
+    def true_and_chosen(self, labels: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        positions = np.arange(len(self.classes))
+        return self.nearest(labels) == positions, self.nearest(pred) == positions
+
+    def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
+        """`labels` are in their own units, so that they tell the grades."""
+        true, _ = self.true_and_chosen(labels, labels)
+        return Multiclass(self.classes).loss_weights(true, epoch, class_weights)
+
+
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Binary, Multiclass, Multilabel, Regression, Ordinal)
+}
 LOSSES = tuple(dict.fromkeys(name for task in TASKS.values() for name in task.loss_names))
-
-
-def guess_task(classes: Sequence[str], values: np.ndarray) -> Task:
-    """For labels or predictions that come without their table, a column for each of `classes`."""
-    if len(classes) == 1:
-        return Binary(("0", "1"))
-    return (Multiclass if sums_to_one(values) else Multilabel)(tuple(classes))
 
 
 def sums_to_one(pred: np.ndarray) -> bool:
@@ -200,8 +256,11 @@ def sums_to_one(pred: np.ndarray) -> bool:
 
 
 def _shares(labels: np.ndarray) -> np.ndarray:
-    return labels.mean(axis=0).clip(1e-9, 1 - 1e-9)
+    """A class that is absent counts as one row, so that no weight exceeds that of the rarest possible."""
+    least = 1 / max(len(labels), 2)
+    return labels.mean(axis=0).clip(least, 1 - least)
 
 
-def _holds_words(cells: pd.Series) -> bool:
-    return bool(pd.to_numeric(cells, errors="coerce").isna().any())
+def _numbers(cells: pd.DataFrame) -> np.ndarray:
+    numbers = cells.apply(pd.to_numeric, errors="coerce").to_numpy(dtype="float64", na_value=np.nan)
+    return np.where(np.abs(numbers) <= np.finfo("float32").max, numbers, np.nan).astype("float32")

@@ -1,5 +1,7 @@
-"""Exact metrics. Each is a function of a few counts, which is what makes the bootstrap cheap."""
+"""Scoring with a metric, whether it is built in or the user's own."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,136 +9,280 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from kitlib._arguments import check_choice
-from kitlib._errors import KitError, some
-from kitlib.tasks.kinds import Task, guess_task
+from kitlib._errors import KitError, some, warn
+from kitlib._functions import function_digest, function_name
+from kitlib.tasks.formulas import FORMULAS, Formula, has_both_classes, sorted_score
+from kitlib.tasks.kinds import TASKS, Binary, Ordinal, Task
 
-METRICS = ("auc", "pauc", "accuracy", "macro_f1")
-TITLES = {"auc": "AUC", "pauc": "pAUC", "accuracy": "accuracy", "macro_f1": "macro F1"}
-# The metrics that look only at the order of predictions, and the true-positive rate that each counts from.
-MIN_TPR = {"auc": 0.0, "pauc": 0.8}
+METRICS = tuple(FORMULAS)
+TITLES = {name: formula.title for name, formula in FORMULAS.items()}
+_FORM = "It is called as function(y, pred) with NumPy arrays, and must return one finite number."
 
 
-def score(y: ArrayLike, pred: ArrayLike, metric: str = "auc") -> float:
+class Metric:
+    """A metric of your own, for wherever a metric's name is accepted.
+
+    `y` and `pred` are flat for a single target, and have a column each for several. With several classes,
+    `y` holds each row's class number and `pred` a column for each class, as scikit-learn expects.
+
+    Args:
+        function: `function(y, pred)` gives the score as one number.
+        higher_is_better: False for an error or a loss.
+
+    >>> worst = Metric(lambda y, pred: abs(y - pred).max(), higher_is_better=False)
+    >>> score([1.0, 5.0], [2.0, 8.0], worst)
+    3.0
+    """
+
+    def __init__(
+        self, function: Callable[[np.ndarray, np.ndarray], float], higher_is_better: bool = True
+    ) -> None:
+        if not callable(function):
+            raise KitError(f"Metric takes a function, not a {type(function).__name__}. {_FORM}")
+        check_choice("higher_is_better", higher_is_better, (True, False))
+        self.function: Callable[..., Any] | None = function
+        self.higher_is_better = bool(higher_is_better)
+        self.name = function_name(function).replace("<lambda>", "metric")
+        self._digest: str | None = function_digest(function)  # None for a built-in one.
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.name] if self._digest is None else self.name
+
+    def to_dict(self) -> dict[str, Any]:
+        """What a run stores of the metric.
+
+        Returns:
+            Its name, its direction and a digest of what the function does.
+
+        >>> Metric(max).to_dict()["name"]
+        'max'
+        """
+        return {"name": self.name, "higher_is_better": self.higher_is_better, "digest": self._digest}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Metric":
+        """A stored metric again.
+
+        Args:
+            stored: What `to_dict` gave.
+
+        Returns:
+            A Metric that equals the original, but has no function to score with.
+
+        >>> Metric.from_dict(Metric(max).to_dict()) == Metric(max)
+        True
+        """
+        metric = cls.__new__(cls)
+        metric.function, metric.name, metric._digest = None, str(stored["name"]), stored["digest"]
+        metric.higher_is_better = bool(stored["higher_is_better"])
+        return metric
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Metric) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.to_dict().values()))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Metric({self.name}, higher_is_better={self.higher_is_better})"
+
+
+def as_metric(metric: object) -> Metric:
+    """A name or a Metric as a Metric, whatever the task."""
+    if isinstance(metric, Metric):
+        return metric
+    if callable(metric):
+        raise KitError(
+            f"Say which way {function_name(metric)} points, with metric=kit.Metric(function, "
+            "higher_is_better=...)."
+        )
+    check_choice("metric", metric, METRICS)
+    higher_is_better = FORMULAS[str(metric)].higher_is_better
+    return Metric.from_dict({"name": metric, "higher_is_better": higher_is_better, "digest": None})
+
+
+def metric_for(metric: str | Metric, task: Task) -> Metric:
+    """The metric, if it suits the task. "auc", being the default, stands for the task's own default."""
+    found = as_metric(task.default_metric if isinstance(metric, str) and metric == "auc" else metric)
+    if (formula := formula_of(found)) and task.name not in formula.tasks:
+        suitable = [repr(name) for name, one in FORMULAS.items() if task.name in one.tasks]
+        raise KitError(
+            f"metric={found.name!r} does not suit a target that is {task.name}. Choose from: "
+            f"{', '.join(suitable)}; or read the labels with task={formula.tasks[0]!r}."
+        )
+    return found
+
+
+def formula_of(metric: Metric) -> Formula | None:
+    return FORMULAS[metric.name] if metric._digest is None else None
+
+
+def as_setting(metric: Metric) -> str | Metric:
+    """As a user would give it: a built-in metric by its name."""
+    return metric.name if formula_of(metric) else metric
+
+
+def reads(metric: Metric) -> str | None:
+    return formula.reads if (formula := formula_of(metric)) else None
+
+
+def sign_of(metric: Metric) -> int:
+    """Times this, a higher score is a better one."""
+    return 1 if metric.higher_is_better else -1
+
+
+def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str | None = None) -> float:
     """Score predictions against labels, row for row.
 
     Args:
-        y: Labels of 0 and 1, in the shape of `pred`; or each row's class, as its column number.
-        pred: A prediction for each row, or a column for each class or label.
+        y: Labels or numbers in the shape of `pred`; or each row's class, as its column number.
+        pred: A prediction for each row, or a column for each class, label or target.
         metric: "auc", "pauc" (ISIC 2024's area above 80% true-positive rate: 0.02 is chance and 0.2 perfect),
-            "accuracy" or "macro_f1".
+            "average_precision", "log_loss", "accuracy", "balanced_accuracy", "f1", "macro_f1", "pf1", "qwk",
+            "rmse", "mae", "r2" or a `Metric`.
+        task: As for `read_table`. It is needed only where `y` is one-hot, since that can be classes, of which
+            the likeliest is chosen, or separate labels, which are cut at 0.5.
 
     Returns:
-        The score. With several columns, an area is the mean over them.
+        The score. With several columns, an area or an error is the mean over them.
 
     >>> score([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     0.75
     >>> score([0, 2], [[0.7, 0.2, 0.1], [0.5, 0.1, 0.4]], "accuracy")
     0.5
     """
-    check_choice("metric", metric, METRICS)
+    check_choice("task", task, (None, *TASKS))
     keyed = pd.Series | pd.DataFrame
     if isinstance(y, keyed) and isinstance(pred, keyed) and _reordered(y.index, pred.index):
         raise KitError("y and pred hold the same rows in different orders. Pass pred.loc[y.index].")
     labels, values = _matrix(y, "y"), _matrix(pred, "pred")
     columns = values.shape[1]
-    if labels.shape[1] == 1 < columns:
+    kind = TASKS[task or _guess_task(labels, columns, as_metric(metric))]
+    if labels.shape[1] == 1 < columns and kind.exclusive:
         if not np.isin(labels, np.arange(columns)).all():
             raise KitError(f"pred has {columns} columns, so y must hold class numbers 0 to {columns - 1}.")
         labels = labels == np.arange(columns)
     if labels.shape != values.shape:
         raise KitError(f"y has shape {np.shape(y)} and pred {np.shape(pred)}. Pass one prediction per label.")
-    if not np.isin(labels, (0, 1)).all():
-        others = np.setdiff1d(labels, (0, 1))
-        raise KitError(f"y must hold 0 and 1, but holds {some(others)}. Pass y == <the positive class>.")
-    if metric in MIN_TPR and columns > 1 and len(flat := np.flatnonzero(~has_both_classes(labels))):
+    if kind.name != "regression" and (columns == 1) != (kind in (Binary, Ordinal)):
+        raise KitError(f"task={task!r} does not suit a pred of {columns} column(s). Check both.")
+    if not kind.scaled and not np.isin(labels, (0, 1)).all():
         raise KitError(
-            f"{TITLES[metric]} needs positives and negatives, but y has a single class in column "
-            f"{some(flat)}. Leave such columns out, or score more rows."
+            f"y must hold 0 and 1, but holds {some(np.setdiff1d(labels, (0, 1)))}. Pass y == <the positive "
+            'class>, or for numbers a metric such as "rmse" or "qwk".'
         )
-    return score_matrix(labels, values, metric, guess_task(list(map(str, range(columns))), labels))
+    if kind.exclusive and (labels.sum(axis=1) != 1).any():
+        raise KitError('With task="multiclass", each row of y must hold one 1. Pass task="multilabel".')
+    names = np.arange(2 if kind is Binary else columns)
+    if kind is Ordinal:  # A grade that is only ever predicted is a grade too.
+        names = np.union1d(labels, values) if (values % 1 == 0).all() else np.unique(labels)
+    target = kind(tuple(map(str, names)))
+    chosen = metric_for(metric, target)
+    if lacking := left_out(labels, values, chosen, target):
+        if reads(chosen) == "order":
+            raise KitError(
+                f"{chosen.title} needs positives and negatives, but y has a single class in column "
+                f"{some(lacking)}. Leave such columns out, or score more rows."
+            )
+        warn(left_out_note(lacking, chosen))
+    return score_matrix(labels, values, chosen, target)
 
 
-def score_matrix(y: np.ndarray, pred: np.ndarray, metric: str, task: Task) -> float:
-    """`score` for [n, k] matrices. Areas leave out the columns with one class, as a fold may lack a class."""
-    return float(score_each(y, np.reshape(pred, (1, len(pred), -1)), metric, task)[0])
+def score_matrix(y: np.ndarray, pred: np.ndarray, metric: str | Metric, task: Task) -> float:
+    """`score` for [n, k] matrices. A mean leaves out the columns that have no score: see `left_out`."""
+    metric = metric_for(metric, task)
+    y, pred = (np.asarray(side, "float64").reshape(len(side), -1) for side in (y, pred))
+    (value,) = score_each(y, pred[None], metric, task)  # This also refuses what has no score.
+    if (formula := formula_of(metric)) and formula.reported:
+        import sklearn.metrics
+
+        value = formula.reported(sklearn.metrics, y, pred, task)
+    return float(value)
 
 
-def score_each(y: np.ndarray, preds: np.ndarray, metric: str, task: Task) -> np.ndarray:
-    """`score_matrix` of each of the [m, n, k] predictions."""
-    y = np.reshape(y, (len(y), -1)) > 0.5
+def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> np.ndarray:
+    """The score of each of the [m, n, k] predictions, quickly."""
     if not np.isfinite(preds).all():
         raise KitError("The predictions hold NaN or infinity, so they cannot be scored.")
-    if metric not in MIN_TPR:
-        counts = [
-            [np.bincount(cell, minlength=size) for cell, size in cells(y, pred, metric, task)]
-            for pred in preds
-        ]
-        return np.nanmean(from_counts(np.array(counts), metric), axis=1)
-    areas = []
+    if (formula := formula_of(metric)) is None:
+        return np.array([_call(metric, y, pred, task) for pred in preds])
+    if formula.reads != "order":
+        scores = np.array([formula.from_sums(formula.sums(y, pred, task)) for pred in preds])
+        if np.isnan(scores).any():
+            raise KitError(
+                f"{metric.title} is not defined where all {len(y):,} labels are the same. Score more rows, "
+                "or use fewer folds."
+            )
+        return scores
+    areas, y = [], y > 0.5
     for j in np.flatnonzero(has_both_classes(y)):
         sides = (np.sort(-preds[..., j].compress(side, axis=1)) for side in (y[:, j], ~y[:, j]))
-        areas.append(
-            [_area(positives, negatives, metric) for positives, negatives in zip(*sides, strict=True)]
-        )
+        areas.append([sorted_score(*both, metric.name) for both in zip(*sides, strict=True)])
     if not areas:
         raise KitError(
-            f"{TITLES[metric]} needs positives and negatives, but these {len(y):,} labels hold a single "
+            f"{metric.title} needs positives and negatives, but these {len(y):,} labels hold a single "
             "class. Score rows of both classes: use more rows, or fewer folds."
         )
     return np.mean(areas, axis=0)
 
 
-def has_both_classes(y: np.ndarray) -> np.ndarray:
-    return np.asarray(y.any(axis=0) & ~y.all(axis=0))
+def left_out(y: np.ndarray, pred: np.ndarray, metric: Metric, task: Task) -> list[str]:
+    """The classes or columns that have no score on these rows, and so are no part of the metric's mean."""
+    if (formula := formula_of(metric)) is None:
+        return []
+    if formula.reads == "order":
+        undefined = ~has_both_classes(y > 0.5)
+    else:
+        undefined = np.isnan(formula.all_terms(formula.sums(y.astype("float64"), pred, task)))
+    return [task.classes[j] for j in np.flatnonzero(undefined)] if len(undefined) > 1 else []
 
 
-def cells(y: np.ndarray, pred: np.ndarray, metric: str, task: Task) -> list[tuple[np.ndarray, int]]:
-    """For each term of the metric's mean: the cell that each row counts in, and the number of cells."""
-    if metric in MIN_TPR:
-        return [_roc_cells(y[:, j], pred[:, j]) for j in np.flatnonzero(has_both_classes(y))]
-    chosen = task.decisions(pred)
-    if metric == "accuracy":
-        return [((chosen == y).all(axis=1).astype(int), 2)]
-    if y.shape[1] == 1:  # The mean is over both classes.
-        y, chosen = np.hstack([~y, y]), np.hstack([~chosen, chosen])
-    return [(2 * chosen[:, j] + y[:, j], 4) for j in range(y.shape[1])]
+def left_out_note(names: list[str], metric: Metric) -> str:
+    return f"The mean {metric.title} leaves out {some(names, 12)}, whose labels are the same in every row."
 
 
-def from_counts(counts: np.ndarray, metric: str) -> np.ndarray:
-    """One term of the metric from the rows in each of its cells (the last axis); NaN where undefined."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        if metric == "accuracy":
-            return counts[..., 1] / counts.sum(axis=-1)
-        if metric == "macro_f1":
-            return 2 * counts[..., 3] / (2 * counts[..., 3] + counts[..., 1] + counts[..., 2])
-        negatives, positives = counts[..., ::2], counts[..., 1::2]
-        total = positives.sum(axis=-1, keepdims=True)
-        found = np.cumsum(positives, axis=-1)
-        start = np.maximum((found - positives) / total - MIN_TPR[metric], 0)
-        end = np.maximum(found / total - MIN_TPR[metric], 0)
-        # Tied rows make a sloping segment of the curve, of which only a share may be above the floor.
-        share = np.where(start > 0, 1, end * total / np.maximum(positives, 1))
-        return (negatives * share * (start + end) / 2).sum(axis=-1) / negatives.sum(axis=-1)
+def _call(metric: Metric, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
+    if metric.function is None:
+        raise KitError(
+            f"The function of the metric '{metric.name}' is not stored with a run. Define it again, and pass "
+            f"metric=kit.Metric({metric.name}, higher_is_better={metric.higher_is_better})."
+        )
+    y = y.argmax(axis=1)[:, None] if task.exclusive else y if task.scaled else y.astype("int64")
+    arguments = [(side[:, 0] if side.shape[1] == 1 else side).copy() for side in (y, pred)]
+    try:
+        value = float(np.asarray(metric.function(*arguments)).item())
+    except Exception as error:
+        raise KitError(
+            f"The metric '{metric.name}' failed on y of shape {arguments[0].shape} and pred of shape "
+            f"{arguments[1].shape}: {error!r}. {_FORM}"
+        ) from error
+    if not math.isfinite(value):
+        raise KitError(f"The metric '{metric.name}' gave {value} for {len(y):,} rows. {_FORM}")
+    return value
 
 
-def _roc_cells(y: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, int]:
-    """Two cells (negative, positive) for each value that a positive has and each gap, highest first."""
-    steps = np.unique(-pred[y])
-    level = np.searchsorted(steps, -pred, "left") + np.searchsorted(steps, -pred, "right")
-    return 2 * level + y, 4 * len(steps) + 2
-
-
-def _area(positives: np.ndarray, negatives: np.ndarray, metric: str) -> float:
-    """From each class's negated, sorted predictions. In a blend's search it is far quicker than cells."""
-    if metric == "auc":
-        lost = negatives.searchsorted(positives).sum() + negatives.searchsorted(positives, "right").sum()
-        return float(1 - lost / (2 * len(positives) * len(negatives)))
-    steps, tied = np.unique(positives, return_counts=True)
-    edges = np.column_stack([negatives.searchsorted(steps), negatives.searchsorted(steps, "right")])
-    counts = np.zeros(4 * len(steps) + 2)
-    counts[::2] = np.diff(edges.ravel(), prepend=0, append=len(negatives))
-    counts[3::4] = tied
-    return float(from_counts(counts, metric))
+def _guess_task(labels: np.ndarray, columns: int, metric: Metric) -> str:
+    formula = formula_of(metric)
+    if labels.shape[1] == 1 < columns:
+        return "multiclass"
+    if formula is None and not np.isin(labels, (0, 1)).all():
+        return "regression"
+    if formula and (formula.reads == "values" or (columns == 1 and formula.tasks[0] == "ordinal")):
+        return formula.tasks[0]
+    if columns == 1:
+        return "binary"
+    if (labels.sum(axis=1) != 1).any() or (formula and "multiclass" not in formula.tasks):
+        return "multilabel"
+    if formula is None or ("multilabel" in formula.tasks and formula.reads != "order"):
+        warn(
+            "Each row of y holds one 1, so its columns were taken for classes, of which one is chosen. Pass "
+            'task="multiclass" to say so, or task="multilabel" to score each column by itself.'
+        )
+    return "multiclass"
 
 
 def _reordered(a: pd.Index, b: pd.Index) -> bool:

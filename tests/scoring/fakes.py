@@ -8,11 +8,14 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data.tables.table import Table, label_matrix, target_columns, task_of
+from kitlib.scoring.ensemble import pool_cases
+from kitlib.scoring.submission import predictions_frame
 
 CLASSES = {"binary": ("0", "1"), "multiclass": ("bcc", "mel", "nv"), "multilabel": ("ETT - Abnormal", "CVC")}
+NUMBERS = {"regression": ("mass",), "ordinal": tuple("01234")}
 
 
-def make_table(rows=400, task="binary", prefix="im", seed=0):
+def make_table(rows=400, task="binary", prefix="im", seed=0, case=False):
     """Patients with four images each, in four folds. Risk rises with age, and `dx` repeats the label."""
     random = np.random.default_rng(seed)
     age = random.uniform(20, 80, rows).round()
@@ -27,15 +30,24 @@ def make_table(rows=400, task="binary", prefix="im", seed=0):
             "fold": np.arange(rows) // 4 % 4,
         }
     )
+    if case:  # Two images to a side, which have one label.
+        frame["side"] = [f"{prefix}s{row // 2}" for row in range(rows)]
+        sick = sick[np.arange(rows) // 2 * 2]
+        return Table(frame.assign(target=sick), "image", "target", "patient", CLASSES["binary"], "side")
+    if task in NUMBERS:
+        frame = frame.assign(mass=age / 4 + random.normal(size=rows), grade=(age - 20).astype(int) // 13)
+        target = "mass" if task == "regression" else "grade"
+        return Table(frame, "image", target, "patient", NUMBERS[task], kind=task)
     labels = {"binary": {"target": sick}, "multilabel": {"ETT - Abnormal": sick, "CVC": np.roll(sick, 1)}}
     target = {"binary": "target", "multiclass": "dx", "multilabel": CLASSES[task]}[task]
     return Table(frame.assign(**labels.get(task, {})), "image", target, "patient", CLASSES[task])
 
 
-def make_test(rows=60, task="binary", prefix="te"):
+def make_test(rows=60, task="binary", prefix="te", case=False):
     """A table without labels, and its images."""
-    table = make_table(rows, task, prefix, seed=1)
-    return Table(table.frame[["image", "patient", "age", "site"]], "image"), images_of(table)
+    table = make_table(rows, task, prefix, seed=1, case=case)
+    frame = table.frame.filter(["image", "patient", "age", "site", "side"])
+    return Table(frame, "image", case=table.case), images_of(table)
 
 
 def images_of(table):
@@ -46,18 +58,19 @@ class FakeRun:
     complete = True
     caveats = ()
 
-    def __init__(self, name, skill=1.0, task="binary", metric="auc", rows=400, path=None):
+    def __init__(self, name, skill=1.0, task="binary", metric="auc", rows=400, path=None, case_pool=None):
         self.settings = {"name": name, "skill": skill, "task": task, "metric": metric, "rows": rows}
         self.name, self.skill, self.metric, self.path = name, skill, metric, path
-        self.table, self.calls = make_table(rows, task), []
+        self.settings["case_pool"], self.case_pool = case_pool, case_pool or "mean"
+        self.table, self.calls = make_table(rows, task, case=bool(case_pool)), []
         labels = self.table.frame[target_columns(self.table)]
         pred = self._predict(self.table, images_of(self.table))
         self.oof = pd.concat([pred[["image"]], labels, pred.iloc[:, 1:], self.table.frame["fold"]], axis=1)
-        self.test = self._predict(*make_test(task=task))
+        self.test = self._by_case(*make_test(task=task, case=bool(case_pool)))
 
     def predict(self, table, images, **options):
         self.calls.append(options)
-        pred = self._predict(table, images)
+        pred = self._by_case(table, images)
         pred.attrs["filled"] = table.ids[:1].tolist() if options.get("on_bad") == "fill" else []
         return pred.iloc[::-1]
 
@@ -77,12 +90,26 @@ class FakeRun:
         self.test.rename(columns=names).to_csv(paths[1], index=False)
         return paths
 
+    def part(self, *folds):
+        self.complete, self.oof = False, self.oof[self.oof["fold"].isin(folds)]
+        return self
+
+    def _by_case(self, table, images):
+        ids, pred = table.ids, self._predict(table, images).iloc[:, 1:].to_numpy()
+        if table.case:
+            ids, pred = pool_cases(table.frame[table.case], pred, self.case_pool)
+        return predictions_frame(self.table, table.case or table.id, ids, pred)
+
     def _predict(self, table, images):
         columns = task_of(self.table).columns
         seeds = [zlib.crc32(f"{self.name} {id}".encode()) for id in table.ids]
         noise = np.array([np.random.default_rng(seed).normal(size=len(columns)) for seed in seeds])
-        odds = np.exp(self.skill * np.array([images[id] for id in table.ids]) + noise - 1)
-        pred = odds / (odds.sum(axis=1, keepdims=True) if self.table.task == "multiclass" else 1 + odds)
+        labels = np.array([images[id] for id in table.ids])
+        if self.table.task in NUMBERS:
+            pred = labels + noise / self.skill
+        else:
+            odds = np.exp(self.skill * labels + noise - 1)
+            pred = odds / (odds.sum(axis=1, keepdims=True) if self.table.task == "multiclass" else 1 + odds)
         return pd.concat([table.frame[[table.id]], pd.DataFrame(pred, columns=columns)], axis=1)
 
 

@@ -5,9 +5,10 @@ from sklearn.metrics import roc_auc_score
 
 from kitlib.data.tables.table import label_matrix, task_of
 from kitlib.scoring.intervals import fold_scores, interval, resampled_scores
+from kitlib.tasks.formulas import FORMULAS
 from kitlib.tasks.kinds import Binary
-from kitlib.tasks.metrics import METRICS, score_matrix
-from tests.scoring.fakes import CLASSES, FakeRun
+from kitlib.tasks.metrics import score_matrix
+from tests.scoring.fakes import FakeRun
 
 
 def test_scores_per_fold_pooled_and_ranked():
@@ -30,8 +31,9 @@ def test_only_the_folds_given_are_scored_and_one_class_shows_as_nan():
     assert scores.isna().to_dict() == {"0": False, "2": True, "pooled": False, scores.index[-1]: False}
 
 
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("task", CLASSES)
+@pytest.mark.parametrize(
+    ("task", "metric"), [(task, name) for name, formula in FORMULAS.items() for task in formula.tasks]
+)
 def test_a_resample_scores_as_the_rows_of_the_drawn_groups_do(task, metric):
     run = FakeRun("a", task=task, rows=120)
     y, pred = label_matrix(run.table), run.oof[task_of(run.table).columns].to_numpy().round(1)

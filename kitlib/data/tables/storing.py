@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kitlib._errors import KitError
 from kitlib._files import PathLike, json_bytes, read_json, write_bytes
 from kitlib.data.tables.table import Table, check_table
+from kitlib.tasks.kinds import TASKS
 
-VERSION = 1
+VERSION = 2
+_SINCE_2 = ("case", "separator", "kind")
 
 
 def save_table(table: Table, path: PathLike) -> None:
@@ -21,6 +24,7 @@ def table_bytes(table: Table) -> bytes:
     check_table(table)
     columns = [{"name": str(name), **_encode(column)} for name, column in table.frame.items()]
     roles = {"id": table.id, "target": table.target, "group": table.group, "classes": table.classes}
+    roles |= {name: getattr(table, name) for name in _SINCE_2}
     return json_bytes("table", VERSION, {**roles, "rows": len(table), "columns": columns})
 
 
@@ -33,7 +37,14 @@ def _parse_table(stored: dict[str, Any]) -> Table:
     target = tuple(stored["target"]) if isinstance(stored["target"], list) else stored["target"]
     if len(frame) != stored["rows"]:
         raise ValueError(f"{len(frame)} of {stored['rows']} rows")
-    return check_table(Table(frame, stored["id"], target, stored["group"], tuple(stored["classes"])))
+    later = {name: stored[name] for name in _SINCE_2 if stored["version"] > 1}
+    if later.get("kind") not in (None, *TASKS):
+        raise ValueError(f"no task is named {later['kind']!r}")
+    table = Table(frame, stored["id"], target, stored["group"], tuple(stored["classes"]), **later)
+    try:
+        return check_table(table)
+    except KitError as error:  # Its advice is for an edited frame, and would not name the file.
+        raise ValueError(str(error).partition(". ")[0]) from error
 
 
 def pack(values: np.ndarray) -> dict[str, str]:

@@ -9,10 +9,12 @@ import pandas as pd
 from kitlib._arguments import check_type
 from kitlib._display import Report
 from kitlib._errors import KitError, some
+from kitlib.data import limits
 from kitlib.data.ids import bare_ids
-from kitlib.tasks.kinds import TASKS, Task
+from kitlib.tasks.kinds import TASKS, Ordinal, Task
 
 FOLD = "fold"
+NO_GROUP = "\x1f"  # Starts the key of a row that has no group.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +27,10 @@ class Table(Report):
         id: The column of `ids`, which are unique text.
         target: The label column, or several; None for a test table. `task` says what kind it is.
         group: The column whose rows stay in one fold.
-        classes: A binary target's (negative, positive), the classes, or the label columns.
+        classes: A binary target's (negative, positive), the classes, the grades or the target columns.
+        case: The column by which several images are scored and submitted as one.
+        separator: What sets apart several labels in one cell of `target`.
+        kind: The task, where `target` and `classes` do not show it.
 
     >>> kit.read_table(data / "train.csv", id="image_name", target="diagnosis").task
     'multiclass'
@@ -36,6 +41,9 @@ class Table(Report):
     target: str | tuple[str, ...] | None = None
     group: str | None = None
     classes: tuple[str, ...] = ()
+    case: str | None = None
+    separator: str | None = None
+    kind: str | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -48,7 +56,9 @@ class Table(Report):
     def task(self) -> str | None:
         if self.target is None:
             return None
-        if isinstance(self.target, tuple):
+        if self.kind is not None:
+            return self.kind
+        if isinstance(self.target, tuple) or self.separator:
             return "multilabel"
         return "multiclass" if len(self.classes) > 2 else "binary"
 
@@ -56,10 +66,14 @@ class Table(Report):
         roles = [f"id '{self.id}'"]
         if self.task == "binary":
             roles.append(f"target '{self.target}' ({(self.frame[self.target] == 1).sum():,} positive)")
-        elif self.task == "multiclass":
-            roles.append(f"target '{self.target}' ({len(self.classes)} classes)")
         elif self.task == "multilabel":
             roles.append(f"{len(self.classes)} labels")
+        elif self.task is not None:
+            what = f"{len(self.classes)} {'grades' if self.task == 'ordinal' else 'classes'}"
+            names = some(map(repr, target_columns(self)))
+            roles.append(f"target {names} ({'regression' if self.task == 'regression' else what})")
+        if self.case is not None:
+            roles.append(f"case '{self.case}' ({self.frame[self.case].nunique():,} cases)")
         if self.group is not None:
             roles.append(f"group '{self.group}' ({len(pd.unique(group_keys(self))):,} groups)")
         title = f"Table of {len(self):,} rows: {', '.join(roles)}"
@@ -70,6 +84,9 @@ class Table(Report):
         if self.task == "binary":
             counts["positive"] = (self.frame[self.target] == 1).to_numpy()
             columns["positives"] = ("positive", "sum")
+        elif self.task in ("regression", "ordinal"):
+            counts["label"] = label_matrix(self).mean(axis=1)
+            columns["mean"] = ("label", "mean")
         return [title, counts.groupby(FOLD, dropna=False).agg(**columns).reset_index()]
 
 
@@ -80,7 +97,7 @@ def check_table(table: object, name: str = "table") -> Table:
         name, table, Table, "a Table", "Pass its `.table`." if "table" in dir(table) else remedy
     )
     again = "Pass the edited frame through read_table(frame, id=..., target=..., group=...)."
-    roles = filter(None, [table.id, *(target_columns(table) if table.task else []), table.group])
+    roles = filter(None, [table.id, *(target_columns(table) if table.task else []), table.group, table.case])
     if lost := [column for column in roles if list(table.frame.columns).count(column) != 1]:
         raise KitError(f"The table's frame no longer has exactly one column {some(map(repr, lost))}. {again}")
     ids = table.frame[table.id]
@@ -127,23 +144,119 @@ def task_of(table: Table) -> Task:
 
 def label_matrix(table: Table) -> np.ndarray:
     """Labels as float32, with a column for each of the task's `columns`."""
-    labels = task_of(table).labels(table.frame[target_columns(table)])
-    if (invalid := np.isnan(labels).any(axis=1)).any():
+    task, cells = task_of(table), table.frame[target_columns(table)]
+    if len(table) * task.outputs > limits.MAX_LABEL_CELLS:
         raise KitError(
-            f"The labels of {some(table.ids[invalid])} are missing or not among the table's classes. "
-            "After editing labels, pass the frame through read_table again."
+            f"{len(table):,} rows with {task.outputs:,} classes each are more than the "
+            f"{limits.MAX_LABEL_CELLS:,} labels that kitlib holds. Merge or drop rare classes, or use fewer "
+            "rows."
         )
+    labels = _split_labels(table) if table.separator else task.labels(cells)
+    _check_known(table, np.isnan(labels).any(axis=1))
     return labels
 
 
+def class_numbers(table: Table) -> np.ndarray:
+    """The position in `classes` of each row's one class or grade. It needs no matrix for a single column."""
+    task = task_of(table)
+    if isinstance(task, Ordinal):
+        return task.nearest(label_matrix(table)[:, 0])
+    if isinstance(table.target, tuple):
+        return label_matrix(table).argmax(axis=1)
+    numbers = pd.Index(table.classes).get_indexer(table.frame[table.target].astype(str))
+    _check_known(table, numbers < 0)
+    return numbers
+
+
+def _split_labels(table: Table) -> np.ndarray:
+    cells = table.frame[table.target].reset_index(drop=True).fillna("").astype(str)
+    words = cells[cells != ""].str.split(table.separator, regex=False).explode()
+    labels = np.zeros((len(table), len(table.classes)), "float32")
+    numbers = pd.Index(table.classes).get_indexer(words)
+    labels[words.index, numbers] = 1
+    labels[words.index[numbers < 0]] = np.nan
+    return labels
+
+
+def _check_known(table: Table, invalid: np.ndarray) -> None:
+    if invalid.any():
+        raise KitError(
+            f"The labels of {some(table.ids[invalid])} are missing, not finite or not among the table's "
+            "classes. After editing labels, pass the frame through read_table again."
+        )
+
+
 def group_keys(table: Table) -> np.ndarray:
-    """Each row's group as text. A row with no group gets a key that only its own id gives."""
-    own = "\x1fid:" + bare_ids(table.ids)
+    """Text that is equal for rows which stay in one fold: those of a group, and those of a case.
+
+    It is the group's name. A row with no group gets a key that only its own case or id gives.
+    """
+    if table.case is None:
+        own = f"{NO_GROUP}id:" + bare_ids(table.ids)
+    else:
+        own = f"{NO_GROUP}case:" + table.frame[table.case].astype(str).to_numpy(dtype=object)
     if table.group is None:
         return own
     groups = table.frame[table.group]
     text = groups.astype(str).to_numpy(dtype=object)
-    return np.where(groups.isna().to_numpy() | (text == "-1") | (text == "-1.0") | (text == ""), own, text)
+    keys = np.where(groups.isna().to_numpy() | (text == "-1") | (text == "-1.0") | (text == ""), own, text)
+    if table.case is None:
+        return keys
+    # Groups that share a case become one, under the last of their names.
+    codes, names = pd.factorize(np.concatenate([keys, own]), sort=True)
+    parts = linked(*codes.reshape(2, -1), len(names))
+    last = np.zeros(parts.max() + 1, "int64")
+    np.maximum.at(last, parts, np.arange(len(names)))
+    return names[last[parts[codes[: len(keys)]]]]
+
+
+def linked(a: np.ndarray, b: np.ndarray, nodes: int) -> np.ndarray:
+    """A number for each node, which is equal for those that links from `a` to `b` connect."""
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(a)), (a, b)), shape=(nodes, nodes))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def case_numbers(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The number of each row's case, in the order that cases appear, and each case's first row."""
+    numbers = pd.factorize(table.frame[table.case or table.id])[0]
+    if (numbers < 0).any():
+        raise KitError(f"The case '{table.case}' is missing for {some(table.ids[numbers < 0])}. Fill it in.")
+    return numbers, np.unique(numbers, return_index=True)[1]
+
+
+def check_cases(table: Table) -> None:
+    if table.case is None or table.target is None:
+        return
+    numbers, first = case_numbers(table)
+    cells = table.frame[target_columns(table)]
+    labels = label_matrix(table) if table.separator else cells.to_numpy()
+    if (differs := (labels != labels[first[numbers]]).any(axis=1)).any():
+        cases = table.frame[table.case][differs].unique()
+        raise KitError(
+            f"The images of {len(cases):,} cases of '{table.case}' have different labels: {some(cases)}. "
+            "A case is scored as one, so correct them. To only keep images in one fold, use group= in place "
+            "of case=."
+        )
+
+
+def case_table(table: Table) -> Table:
+    """A row for each case, with the mean of its numbers and its first image's other cells."""
+    if table.case is None:
+        return table
+    check_cases(table)
+    numbers, first = case_numbers(table)
+    frame = table.frame.iloc[first].reset_index(drop=True)
+    roles = [table.case, table.group, FOLD, *(target_columns(table) if table.task else [])]
+    for name in table.frame.select_dtypes("number").columns.difference(roles, sort=False):
+        frame[name] = table.frame[name].groupby(numbers).mean()
+    if table.group not in (None, table.case):
+        keys = pd.Series(group_keys(table)[first])
+        frame[table.group] = keys.mask(keys.str.startswith(NO_GROUP))
+    return replace(
+        table, frame=frame.drop(columns=[] if table.id in roles else table.id), id=table.case, case=None
+    )
 
 
 def fold_numbers(table: Table) -> np.ndarray:

@@ -10,7 +10,7 @@ from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
-from kitlib.tasks.metrics import score_each
+from kitlib.tasks.metrics import as_metric, score_each
 
 _SCALES = {"rank": "ranks within each fold", "mean": "probabilities", "logit": "logits"}
 
@@ -83,7 +83,9 @@ def _greedy(found: Candidates, rows: np.ndarray, rounds: int) -> np.ndarray:
     shares, total = np.zeros(len(values)), np.zeros(y.shape)
     best, weights = -np.inf, shares
     for size in range(1, rounds + 1):
-        scores = score_each(y, found.restored((total + values) / size), pool.metric, task_of(pool.table))
+        scores = score_each(
+            y, found.restored((total + values) / size), as_metric(pool.metric), task_of(pool.table)
+        )
         # Where the metric cannot tell, lean to the plain mean: the least used member, the later round.
         choice = np.lexsort((shares, -scores))[0]
         shares[choice] += 1

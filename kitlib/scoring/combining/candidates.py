@@ -15,8 +15,9 @@ from kitlib.scoring.compare import paired, score_table
 from kitlib.scoring.ensemble import ENSEMBLES, restore, transform
 from kitlib.scoring.members import Member
 from kitlib.scoring.pool import Pool, line_up_tests, with_one_split
+from kitlib.tasks.formulas import MIN_TPR
 from kitlib.tasks.kinds import sums_to_one
-from kitlib.tasks.metrics import MIN_TPR, TITLES
+from kitlib.tasks.metrics import TITLES
 
 Result = TypeVar("Result", bound=Combined)
 
