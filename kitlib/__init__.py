@@ -34,6 +34,7 @@ from kitlib.scoring.combining.combined import Blend, Stack
 from kitlib.scoring.combining.stack import stack
 from kitlib.scoring.compare import compare
 from kitlib.scoring.submission import write_submission
+from kitlib.scoring.thresholds import tune_thresholds
 from kitlib.tasks.metrics import Metric, score
 
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "setup",
     "stack",
     "steps_per_epoch",
+    "tune_thresholds",
     "workspace",
     "write_records",
     "write_submission",

@@ -4,13 +4,14 @@ import numpy as np
 import pandas as pd
 
 from kitlib.data.records.foreign import SHARD_COLUMN
-from kitlib.data.tables.table import FOLD, Table, group_keys, label_matrix, target_columns
+from kitlib.data.tables.table import FOLD, Table, group_keys, label_matrix, target_columns, task_of
 from kitlib.tasks.metrics import score
 
 _LEAST_AUC = 0.95
 _LEAST_ROWS = 5  # With fewer on one side of a label, any column can separate it by chance.
 _PARTS = 5
 _BINS = 64
+_MOST_LABELS = 128
 
 
 def training_only_columns(train: Table, test: Table) -> tuple[str, ...]:
@@ -24,11 +25,17 @@ def training_only_columns(train: Table, test: Table) -> tuple[str, ...]:
 
 
 def predictive_columns(train: Table) -> dict[str, float]:
-    """The columns that alone predict the label nearly perfectly, each with its AUC, best first."""
+    """The columns that alone predict the label nearly perfectly, each with its AUC, best first.
+
+    For numbers and grades, the AUC is that of telling the upper half from the lower.
+    """
     if train.task is None:
         return {}
-    labels = label_matrix(train) > 0.5
-    labels = labels[:, np.minimum(labels.sum(axis=0), (~labels).sum(axis=0)) >= _LEAST_ROWS]
+    labels = label_matrix(train)
+    labels = np.column_stack(list(map(_upper_half, labels.T))) if task_of(train).scaled else labels > 0.5
+    fewer = np.minimum(labels.sum(axis=0), (~labels).sum(axis=0))
+    commonest = np.sort(np.argsort(-fewer, kind="stable")[:_MOST_LABELS])
+    labels = labels[:, commonest[fewer[commonest] >= _LEAST_ROWS]]
     if not labels.size:
         return {}
     groups = pd.factorize(group_keys(train), sort=True)[0]
@@ -36,10 +43,16 @@ def predictive_columns(train: Table) -> dict[str, float]:
     found = {}
     for name in _feature_columns(train):
         aucs = _aucs(train.frame[name], labels, parts)
-        auc = max(aucs) if train.task == "multilabel" else float(np.mean(aucs))
+        auc = max(aucs) if train.task in ("multilabel", "regression") else float(np.mean(aucs))
         if auc >= _LEAST_AUC:
             found[name] = auc
     return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def _upper_half(values: np.ndarray) -> np.ndarray:
+    """Those at the median go to the side that leaves the halves more even."""
+    middle = np.median(values)
+    return min(values > middle, values >= middle, key=lambda half: abs(half.mean() - 0.5))
 
 
 def _feature_columns(table: Table) -> list[str]:

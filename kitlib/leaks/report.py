@@ -11,7 +11,15 @@ from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib.data.ids import bare_ids
 from kitlib.data.records.records import Records, table_of_source
-from kitlib.data.tables.table import FOLD, Table, fold_numbers, group_keys, label_matrix
+from kitlib.data.tables.table import (
+    FOLD,
+    NO_GROUP,
+    Table,
+    class_numbers,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+)
 from kitlib.leaks.columns import predictive_columns, training_only_columns
 from kitlib.leaks.duplicates import find_duplicates
 
@@ -27,7 +35,7 @@ class Audit(Report):
         duplicates: A row for each pair of copies: `id_a`, `id_b`, `set_a`, `set_b`, `similarity`,
             `exact` (the same bytes), `crosses` (folds or sets) and `conflict` (their labels differ).
         shared_ids: Each `id` that is in several sets, and those `places`.
-        shared_groups: Each `group` that is in several folds or sets, and those `places`.
+        shared_groups: Each `group` or case that is in several folds or sets, and those `places`.
         training_only_columns: The columns that the test set lacks.
         predictive_columns: The columns that alone predict the label nearly perfectly, with their AUC.
 
@@ -170,13 +178,14 @@ def _groups(table: Table, train: Table) -> np.ndarray | None:
         same = [
             name for name in table.frame if train.group and str(name).casefold() == train.group.casefold()
         ]
-        if not same:
+        if not same and table.case is None:
             return None
-        table = replace(table, group=same[0])
+        table = replace(table, group=same[0] if same else None)
     keys = pd.Series(group_keys(table), dtype=object)
-    known = keys.to_numpy() != group_keys(replace(table, group=None))
-    column = table.frame[table.group]
-    if column.dtype.kind in "iuf":  # Read as a number, the group "007" is 7, or 7.0 if some are missing.
+    known = ~keys.str.startswith(f"{NO_GROUP}id:").to_numpy(dtype=bool)
+    keys = keys.str.removeprefix(NO_GROUP)
+    # Read as a number, the group "007" is 7, or 7.0 if some are missing.
+    if table.group is not None and (column := table.frame[table.group]).dtype.kind in "iuf":
         spellings = pd.unique(group_keys(train))
         spelling_of = dict(zip(pd.to_numeric(spellings, errors="coerce"), spellings, strict=True))
         keys[:] = [spelling_of.get(number, key) for number, key in zip(column, keys, strict=True)]
@@ -188,10 +197,14 @@ def _labels(table: Table, train: Table) -> np.ndarray | None:
     if table.task is None or table.task != train.task:
         return None
     theirs, ours = set(table.classes), set(train.classes)
-    if (table.task == "multiclass" and not theirs <= ours) or (table.task == "multilabel" and theirs != ours):
+    if table.task in ("multiclass", "ordinal"):
+        return np.array(table.classes, object)[class_numbers(table)] if theirs <= ours else None
+    if table.task != "binary" and theirs != ours:
         return None
     names = np.array(["positive"] if table.task == "binary" else table.classes, object)
     order = np.argsort(names)
+    if table.task == "regression":
+        return (label_matrix(table)[:, order].astype(str).astype(object) + "\n").sum(axis=1)
     return np.where(label_matrix(table)[:, order] > 0.5, names[order] + "\n", "").sum(axis=1)
 
 

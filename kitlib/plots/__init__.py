@@ -1,11 +1,12 @@
 """Each function returns a matplotlib Figure: end a notebook cell with it, or call its `savefig`."""
 
 from kitlib.plots.data import duplicates, folds, samples
-from kitlib.plots.scores import correlation, fold_scores, mistakes, roc, weights
+from kitlib.plots.scores import confusion, correlation, fold_scores, mistakes, predicted, roc, weights
 from kitlib.plots.training import augmentations, diagnosis, history, schedule
 
 __all__ = [
     "augmentations",
+    "confusion",
     "correlation",
     "diagnosis",
     "duplicates",
@@ -13,6 +14,7 @@ __all__ = [
     "folds",
     "history",
     "mistakes",
+    "predicted",
     "roc",
     "samples",
     "schedule",

@@ -12,7 +12,15 @@ from kitlib._errors import KitError, warn
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.images.sources import Images, ImageSource, open_images
 from kitlib.data.records.records import Records, stored_images
-from kitlib.data.tables.table import Table, check_table, fold_numbers, group_keys, label_matrix, take
+from kitlib.data.tables.table import (
+    Table,
+    check_table,
+    class_numbers,
+    fold_numbers,
+    group_keys,
+    label_matrix,
+    take,
+)
 from kitlib.leaks.report import Audit
 from kitlib.plots._style import BLUE, GREEN, ORANGE, new_figure, picture_grid, plain
 
@@ -26,7 +34,7 @@ _SYNTHETIC_ID = "SYNTH_"
 def samples(
     table: Table | Records, images: Images | None = None, *, count: int = 12, seed: int = 0
 ) -> "Figure":
-    """Some of the pictures. The classes take turns, so that a rare one shows.
+    """Some of the pictures. The classes take turns, so that a rare one shows. Numbers run from high to low.
 
     Args:
         table: Records, or a Table.
@@ -57,6 +65,8 @@ def samples(
 def folds(table: Table) -> "Figure":
     """Each fold's rows, groups and positives. With several classes, each class's share of each fold.
 
+    For a regression, the spread of its first target.
+
     Args:
         table: A table with folds.
 
@@ -69,16 +79,29 @@ def folds(table: Table) -> "Figure":
     counts = {"Rows": pd.Series(numbers).groupby(numbers).size()}
     if table.group is not None:
         counts[f"Groups ({plain(table.group, 18)})"] = pd.Series(group_keys(table)).groupby(numbers).nunique()
-    by_class = pd.DataFrame(label_matrix(table) > 0.5).groupby(numbers).sum() if table.task else None
+    regression, by_class = table.task == "regression", None
+    if table.task in ("multiclass", "ordinal"):
+        by_class = pd.DataFrame({"fold": numbers, "class": class_numbers(table)}).value_counts()
+        by_class = by_class.unstack(fill_value=0).sort_index().sort_index(axis=1)
+    elif table.task and not regression:
+        by_class = pd.DataFrame(label_matrix(table) > 0.5).groupby(numbers).sum()
     if by_class is not None and table.task == "binary":
         counts["Positives"], by_class = by_class[0], None
-    panels, names = len(counts) + (by_class is not None), [str(fold) for fold in counts["Rows"].index]
+    panels, names = (
+        len(counts) + (regression or by_class is not None),
+        [str(fold) for fold in counts["Rows"].index],
+    )
     figure, axes = new_figure(max(3.4 * panels, 5), 3, 1, panels)
     for axis, colour, (title, values) in zip(axes, (BLUE, GREEN, ORANGE), counts.items(), strict=False):
         bars = axis.bar(names, values, color=colour)
         axis.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=2, rotation=0 if len(names) <= 6 else 90)
         axis.set(title=title, xlabel="Fold", yticks=[], ylim=(0, 1.25 * max(values.max(), 1)))
         axis.spines["left"].set_visible(False)
+    if regression:
+        values = label_matrix(table)[:, 0]
+        by_fold = [values[numbers == fold] for fold in counts["Rows"].index]
+        axes[-1].boxplot(by_fold, tick_labels=names, flierprops={"markersize": 2})
+        axes[-1].set(title=plain(table.classes[0], 24), xlabel="Fold")
     if by_class is not None:
         rarest = by_class.sum().loc[lambda total: total > 0].nsmallest(_MOST_CLASSES).index
         for column in rarest:
@@ -138,8 +161,15 @@ def sample_rows(table: Table, count: int, seed: int) -> np.ndarray:
     order = np.random.default_rng(seed).permutation(len(table))
     if table.task is None:
         return order[:count]
-    kinds = np.unique(label_matrix(table) > 0.5, axis=0, return_inverse=True)[1].ravel()
-    turns = chain(*zip_longest(*(order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1])))
+    if table.task == "regression":
+        kinds = (pd.Series(label_matrix(table)[:, 0]).rank().to_numpy("int64") - 1) * count // len(table)
+    elif table.task in ("multiclass", "ordinal"):
+        kinds = class_numbers(table)
+    else:
+        kinds = np.unique(label_matrix(table) > 0.5, axis=0, return_inverse=True)[1].ravel()
+    turns = chain(
+        *zip_longest(*(order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1][:count]))
+    )
     rows = np.array(list(islice((row for row in turns if row is not None), count)))
     return rows[np.argsort(-kinds[rows], kind="stable")]
 
@@ -152,7 +182,12 @@ def pictures_of(table: Table) -> str:
 def _labels(table: Table, rows: np.ndarray) -> list[str]:
     if table.task is None:
         return [""] * len(rows)
-    labels = label_matrix(table)[rows] > 0.5
+    table = take(table, rows)
+    if table.task == "regression":
+        return [f"{table.classes[0]}: {value:.4g}" for value in label_matrix(table)[:, 0]]
+    if table.task == "ordinal":
+        return [f"{table.target}: {table.classes[number]}" for number in class_numbers(table)]
+    labels = label_matrix(table) > 0.5
     if table.task == "binary":
         return [f"{table.target}: {table.classes[int(label[0])]}" for label in labels]
     return [", ".join(np.array(table.classes)[label]) or "no label" for label in labels]

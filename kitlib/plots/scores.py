@@ -1,4 +1,7 @@
-"""Plots of out-of-fold predictions. A member is a run, a blend, a stack or a pair of files."""
+"""Plots of out-of-fold predictions. A member is a run, a blend, a stack or a pair of files.
+
+A run of some folds is plotted on those, and the title says which.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +12,7 @@ from kitlib._errors import KitError
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import Records, check_records, stored_images
-from kitlib.data.tables.table import FOLD, Table, task_of
+from kitlib.data.tables.table import FOLD, Table, target_columns, task_of
 from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
 from kitlib.scoring import intervals
 from kitlib.scoring.combining.combined import Blend
@@ -17,12 +20,14 @@ from kitlib.scoring.ensemble import ranks
 from kitlib.scoring.members import MemberLike, Members
 from kitlib.scoring.pool import Pool, line_up
 from kitlib.tasks.formulas import MIN_TPR, has_both_classes
-from kitlib.tasks.metrics import TITLES, score, score_matrix
+from kitlib.tasks.kinds import Ordinal
+from kitlib.tasks.metrics import Metric, as_metric, score, score_matrix
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_NAMED = 12
+_MOST_CLASSES = 30
 
 
 def roc(member: MemberLike, table: Table | None = None) -> "Figure":
@@ -39,7 +44,9 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     """
     from sklearn.metrics import roc_curve
 
-    pool = line_up([member], table)
+    pool = line_up([member], table, allow_parts=True)
+    if task_of(pool.table).scaled:
+        raise KitError(f"A target that is {pool.table.task} has no ROC curve. Use plots.predicted.")
     y, pred, binary = pool.y > 0.5, pool.predictions[0], pool.table.task == "binary"
     auc, pauc = (score_matrix(y, pred, metric, task_of(pool.table)) for metric in MIN_TPR)
     columns, floor = np.flatnonzero(has_both_classes(y)), MIN_TPR["pauc"]
@@ -64,12 +71,100 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     elif named:
         figure.legend(loc="outside right center", title="AUC", frameon=False)
     mean = "" if binary else "mean "
-    axis.set_title(f"{plain(pool.members[0].name)}\n{mean}AUC {auc:.4f}, {mean}pAUC {pauc:.4f}")
+    axis.set_title(f"{_title(pool)}\n{mean}AUC {auc:.4f}, {mean}pAUC {pauc:.4f}")
     axis.set(xlabel="False-positive rate", ylabel="True-positive rate", xlim=(-0.01, 1), ylim=(0, 1.01))
     return figure
 
 
-def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str | None = None) -> "Figure":
+def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
+    """How often each true class or grade is predicted as each other, out of fold.
+
+    Of more than 30 classes, those with the most mistakes are shown. Several labels get a row each, with its
+    hits, misses and false alarms.
+
+    Args:
+        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        table: Labels and groups, for files that lack them.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.confusion(run)
+    """
+    pool = line_up([member], table, allow_parts=True)
+    task = task_of(pool.table)
+    if task.name == "regression":
+        raise KitError("A regression has no classes to confuse. Use plots.predicted.")
+    true, chosen = task.true_and_chosen(pool.y, pool.predictions[0])
+    shown = np.sort(np.argsort(-(true != chosen).sum(axis=0), kind="stable")[:_MOST_CLASSES])
+    true, chosen = true[:, shown], chosen[:, shown]
+    rows = columns = [plain(task.classes[one], 18) for one in shown]
+    if task.name == "multilabel":
+        columns = ["found", "missed", "false alarm"]
+        counts = np.column_stack([part.sum(axis=0) for part in (true & chosen, true > chosen, true < chosen)])
+    else:
+        counts = true.T.astype("float64") @ chosen
+    # By the share of its row, so that a rare class is as plain as a common one.
+    shares = counts / np.maximum((counts if columns != rows else true.T).sum(axis=1, keepdims=True), 1)
+    margin = 1.4 + 0.08 * max(map(len, rows))
+    figure, (axis,) = new_figure(*(max(0.42 * len(side), 3.2) + margin for side in (columns, rows)))
+    axis.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for row, column in zip(*np.nonzero(counts), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axis.text(
+            column, row, f"{counts[row, column]:.0f}", ha="center", va="center", fontsize=8, color=colour
+        )
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
+    axis.set_xticks(range(len(columns)), columns, **slant)
+    axis.set_yticks(range(len(rows)), rows)
+    axis.set(xlabel="Predicted", ylabel="Label" if columns != rows else "True")
+    cut = f"\nthe {len(rows)} of {len(task.classes):,} with most mistakes" * (len(rows) < len(task.classes))
+    figure.suptitle(_title(pool) + cut)
+    return figure
+
+
+def predicted(member: MemberLike, table: Table | None = None) -> "Figure":
+    """Out-of-fold predictions against the true numbers or grades. Up to 12 targets get a panel each.
+
+    Args:
+        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        table: Labels and groups, for files that lack them.
+
+    Returns:
+        The figure.
+
+    >>> rows = table.frame[["image_name"]].assign(mass=range(len(table)))
+    >>> oof = rows.assign(pred=rows["mass"] / 2)
+    >>> figure = kit.plots.predicted(oof, kit.read_table(rows, "image_name", "mass", task="regression"))
+    """
+    pool = line_up([member], table, allow_parts=True)
+    task = task_of(pool.table)
+    if not task.scaled:
+        raise KitError(f"A target that is {task.name} has no true numbers. Use plots.confusion or plots.roc.")
+    names = target_columns(pool.table)[:_MOST_NAMED]
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure, axes = new_figure(max(3.6 * columns, 5), max(3.5 * rows, 4.8), rows, columns)
+    for axis, name, y, pred in zip(axes, names, pool.y.T, pool.predictions[0].T, strict=False):
+        x, ends = y, [y.min(), y.max()]
+        if isinstance(task, Ordinal):  # Spread out, since all of a grade would lie on one line.
+            x = y + np.random.default_rng(0).uniform(-0.2, 0.2, len(y)) * np.diff(task.grades).min()
+            if len(task.classes) <= _MOST_NAMED:
+                axis.set_xticks(task.grades, [plain(one, 10) for one in task.classes])
+        axis.scatter(x, pred, s=8, color=BLUE, alpha=np.clip(600 / len(y), 0.05, 0.7), linewidths=0)
+        axis.plot(ends, ends, color=ORANGE, linewidth=1)
+        axis.set(
+            xlabel=f"True {plain(name, 24)}", ylabel="Predicted", title=f"RMSE {score(y, pred, 'rmse'):.4g}"
+        )
+    for axis in axes[len(names) :]:
+        axis.set_axis_off()
+    figure.suptitle(_title(pool))
+    return figure
+
+
+def fold_scores(
+    member: MemberLike, table: Table | None = None, *, metric: str | Metric | None = None
+) -> "Figure":
     """The score of each fold and of all rows together, with 95% intervals.
 
     Args:
@@ -82,7 +177,7 @@ def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str |
 
     >>> figure = kit.plots.fold_scores(run)
     """
-    pool = line_up([member], table, metric)
+    pool = line_up([member], table, metric, allow_parts=True)
     if FOLD not in pool.table.frame:
         raise KitError(
             f"'{pool.members[0].name}' has no 'fold' column. Add one, or pass a table that has it."
@@ -91,7 +186,7 @@ def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str |
     scores = intervals.fold_scores(pool.table, oof, pool.metric)
     figure, (axis,) = new_figure(8, 1.3 + 0.36 * len(scores))
     labels = []
-    for place, (fold, _, value, low, high) in enumerate(scores.itertuples(index=False)):
+    for place, (fold, _, value, low, high, *_) in enumerate(scores.itertuples(index=False)):
         pooled = fold in (intervals.POOLED, intervals.RANKED)
         labels.append(fold if pooled else f"fold {fold}")
         axis.plot([low, high], [place, place], color=ORANGE if pooled else BLUE)
@@ -101,9 +196,10 @@ def fold_scores(member: MemberLike, table: Table | None = None, *, metric: str |
         text = "one class" if np.isnan(value) else f"{value:.4f}"
         axis.text(1.02, place, text, transform=axis.get_yaxis_transform(), va="center")
     axis.set_yticks(range(len(labels)), labels)
-    unit = "rows" if pool.table.group is None else plain(pool.table.group, 20)
-    axis.set(ylim=(len(labels) - 0.5, -0.5), title=plain(pool.members[0].name))
-    axis.set_xlabel(f"{TITLES[pool.metric]}, with 95% intervals over {unit}")
+    unit = plain(pool.table.group or pool.images.case or "rows", 20)
+    axis.set(ylim=(len(labels) - 0.5, -0.5), title=_title(pool))
+    direction = "" if pool.metric.higher_is_better else " (lower is better)"
+    axis.set_xlabel(f"{plain(pool.metric.title)}{direction}, with 95% intervals over {unit}")
     return figure
 
 
@@ -119,7 +215,7 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
 
     >>> figure = kit.plots.correlation([run, run])
     """
-    pool = line_up(members, table, "auc", allow_missing_ids=True)
+    pool = line_up(members, table, "auc", allow_missing_ids=True, allow_parts=True)
     n, names = len(pool.members), [plain(member.name, 26) for member in pool.members]
     ranked = [
         ranks(pred, one.folds).ravel() for one, pred in zip(pool.members, pool.predictions, strict=True)
@@ -136,7 +232,9 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
         colour = "white" if value > (lowest + 1) / 2 else "black"
         axis.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)
     figure.colorbar(image, ax=axis)
-    figure.suptitle(f"Rank correlation on {len(pool.table):,} out-of-fold rows")
+    figure.suptitle(
+        f"Rank correlation on {len(pool.table):,} out-of-fold rows{pool.part and f' of {pool.part}'}"
+    )
     return figure
 
 
@@ -163,7 +261,7 @@ def weights(blend: Blend) -> "Figure":
         axis.text(1.02, place, f"{weight:.2f}", transform=axis.get_yaxis_transform(), va="center")
     axis.set_yticks(places, [plain(name) for name in final.index])
     axis.set(xlabel="Weight", xlim=(0, None), ylim=(len(final) - 0.5, -0.5))
-    figure.suptitle(f"Blend weights: held-out {TITLES[blend.metric]} {blend.score:.4f}")
+    figure.suptitle(f"Blend weights: held-out {plain(as_metric(blend.metric).title)} {blend.score:.4f}")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
@@ -187,7 +285,7 @@ def mistakes(
     >>> figure = kit.plots.mistakes(run, train, count=4)
     """
     records, count = check_records(records), whole_number("count", count, 1)
-    pool = line_up([member], table)
+    pool = line_up([member], table, allow_parts=True, by_case=False)
     place_of = {name: place for place, name in enumerate(bare_ids(records.ids))}
     places = np.array([place_of.get(name, -1) for name in bare_ids(pool.table.ids)])
     if (places < 0).all():
@@ -197,11 +295,25 @@ def mistakes(
     rows = _worst(pool, np.flatnonzero(places >= 0), count)
     pictures = [decode_image(data) for data in stored_images(records).read(places[rows].tolist())]
     captions = [f"{pool.table.ids[row]}\n{_caption(pool, row)}" for row in rows]
-    return picture_grid(pictures, captions, f"Worst out-of-fold predictions: {pool.members[0].name}")
+    return picture_grid(
+        pictures,
+        captions,
+        f"Worst out-of-fold predictions: {pool.members[0].name}{pool.part and f', {pool.part}'}",
+    )
+
+
+def _title(pool: Pool) -> str:
+    return ", ".join(filter(None, [plain(pool.members[0].name), pool.part]))
+
+
+def _errors(pool: Pool) -> np.ndarray:
+    """[row, column]. Numbers count by their spread, so that targets in large units do not take over."""
+    spread = pool.y.std(axis=0) if task_of(pool.table).scaled else 1
+    return np.abs(pool.y - pool.predictions[0]) / np.where(spread > 0, spread, 1)
 
 
 def _worst(pool: Pool, candidates: np.ndarray, count: int) -> np.ndarray:
-    error = np.abs(pool.y - pool.predictions[0]).max(axis=1)
+    error = _errors(pool).max(axis=1)
     order = candidates[np.argsort(-error[candidates], kind="stable")]
     if pool.table.task != "binary":
         return order[:count]
@@ -217,5 +329,9 @@ def _caption(pool: Pool, row: int) -> str:
         return f"label {classes[int(y[0])]}\npred {pred[0]:.3f}"
     if pool.table.task == "multiclass":
         return f"label {classes[y.argmax()]}\npred {classes[pred.argmax()]} {pred.max():.2f}"
-    worst = np.abs(y - pred).argmax()
+    if pool.table.task == "ordinal":
+        return f"label {pool.table.frame[pool.table.target][row]}\npred {pred[0]:.2f}"
+    worst = _errors(pool)[row].argmax()
+    if pool.table.task == "regression":
+        return f"{classes[worst]} {y[worst]:.4g}\npred {pred[worst]:.4g}"
     return f"{classes[worst]}\nlabel {y[worst]:.0f}, pred {pred[worst]:.3f}"

@@ -10,7 +10,7 @@ from kitlib.data.tables.table import Table
 from kitlib.scoring.intervals import interval, interval_note
 from kitlib.scoring.members import MemberLike
 from kitlib.scoring.pool import Pool, line_up
-from kitlib.tasks.metrics import TITLES
+from kitlib.tasks.metrics import Metric, as_metric, as_setting
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,12 +18,13 @@ class Comparison(Report):
     """`difference` is the first model's score minus the second's; `low` and `high` bound its 95% interval.
 
     `scores` has each model's own `score`, `low` and `high`, and `verdict` is the answer in a sentence.
+    Where a lower score is better, a negative difference favours the first.
 
     >>> kit.compare(run, run).exceeds_noise
     False
     """
 
-    metric: str
+    metric: str | Metric
     scores: pd.DataFrame
     difference: float
     low: float
@@ -36,12 +37,12 @@ class Comparison(Report):
 
     @property
     def verdict(self) -> str:
-        a, b = self.scores["model"]
+        (a, b), metric = self.scores["model"], as_metric(self.metric)
         answer = "is within the noise: neither is shown to be better"
         if self.exceeds_noise:
-            answer = f"exceeds the noise: '{a if self.low > 0 else b}' is better"
+            answer = f"exceeds the noise: '{a if (self.low > 0) == metric.higher_is_better else b}' is better"
         return (
-            f"'{a}' minus '{b}' is {self.difference:+.4f} in {TITLES[self.metric]} "
+            f"'{a}' minus '{b}' is {self.difference:+.4f} in {metric.title} "
             f"(95% interval {self.low:+.4f} to {self.high:+.4f}). That {answer}."
         )
 
@@ -54,15 +55,16 @@ def compare(
     b: MemberLike,
     table: Table | None = None,
     *,
-    metric: str | None = None,
+    metric: str | Metric | None = None,
     allow_missing_ids: bool = False,
 ) -> Comparison:
     """The difference between two out-of-fold scores, with both models scored on the same resamples.
 
     Args:
-        a, b: A run, a blend, a stack, an out-of-fold file or an `(oof_csv, submission_csv)` pair.
+        a, b: A run, a blend, a stack, an out-of-fold file or an `(oof_csv, submission_csv)` pair. Runs of
+            some folds are compared on those that both have finished.
         table: Labels and groups, for files that lack them. A run brings its own.
-        metric: By default the runs' own, or else AUC.
+        metric: By default the runs' own, or else the task's: AUC, RMSE or quadratic kappa.
         allow_missing_ids: Score only the ids that both have.
 
     Returns:
@@ -73,10 +75,10 @@ def compare(
     >>> comparison.difference, comparison.exceeds_noise
     (0.5, True)
     """
-    pool = line_up([a, b], table, metric, allow_missing_ids=allow_missing_ids)
+    pool = line_up([a, b], table, metric, allow_missing_ids=allow_missing_ids, allow_parts=True)
     scores, samples = score_table(pool, [member.name for member in pool.members], pool.predictions)
     caveats = [
-        interval_note(pool.table),
+        interval_note(pool.images),
         "They leave out the luck of training: the same settings with another seed can score differently.",
         *pool.caveats,
     ]
@@ -98,7 +100,7 @@ def score_table(
 
 
 def paired(
-    metric: str,
+    metric: Metric,
     scores: pd.DataFrame,
     samples: np.ndarray,
     rows: tuple[int, int],
@@ -108,4 +110,4 @@ def paired(
     a, b = rows
     difference = float(scores["score"][a] - scores["score"][b])
     both = scores.iloc[[a, b]].reset_index(drop=True)
-    return Comparison(metric, both, difference, *interval(samples[a] - samples[b]), caveats)
+    return Comparison(as_setting(metric), both, difference, *interval(samples[a] - samples[b]), caveats)

@@ -10,13 +10,14 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import local_path
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib.data.records.records import Records
-from kitlib.data.tables.parsing import read_frame
-from kitlib.data.tables.table import FOLD, Table, check_table, take, task_of
-from kitlib.scoring.matching import finite_values, id_index, positions, pred_columns_in
+from kitlib.data.tables.table import FOLD, Table, case_numbers, case_table, check_table, take, task_of
+from kitlib.scoring.ensemble import pool_rows
+from kitlib.scoring.matching import finite_values, id_index, positions, spelled_as
+from kitlib.scoring.prediction_files import read_oof, read_test
+from kitlib.tasks.metrics import Metric
 
 
 class Model(Protocol):
@@ -25,7 +26,7 @@ class Model(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def metric(self) -> str: ...
+    def metric(self) -> str | Metric: ...
     @property
     def caveats(self) -> tuple[str, ...]: ...
     @property
@@ -52,14 +53,29 @@ class Member:
     pred: pd.DataFrame
     folds: np.ndarray | None
     test: pd.DataFrame | None
+    part: bool = False  # Of a run that has finished only some of its folds.
 
     def subset(self, rows: np.ndarray) -> "Member":
         folds = None if self.folds is None else self.folds[rows]
         table = take(self.table, rows)
         return replace(self, table=table, ids=self.ids[rows], pred=self.pred.iloc[rows], folds=folds)
 
+    def named_as(self, columns: list[str]) -> "Member":
+        """With its columns in this spelling, where they have another."""
+        test = self.test
+        test = test if test is None else test.set_axis(spelled_as(test.columns, columns), axis=1)
+        return replace(self, pred=self.pred.set_axis(spelled_as(self.pred, columns), axis=1), test=test)
 
-def read_members(members: Members, table: Table | None) -> list[Member]:
+    def by_case(self, images: Table) -> "Member":
+        """With a row for each case of `images`, which is row for row with this member."""
+        pooled = pool_rows(images, self.pred.to_numpy(), getattr(self.model, "case_pool", "mean"))
+        cases = self.subset(case_numbers(images)[1])
+        return replace(cases, table=case_table(images), pred=pd.DataFrame(pooled, columns=self.pred.columns))
+
+
+def read_members(
+    members: Members, table: Table | None, metric: Metric | None, *, allow_parts: bool
+) -> list[Member]:
     if table is not None:
         check_table(table)
     if isinstance(members, str) or not isinstance(members, Sequence | Mapping) or not members:
@@ -67,14 +83,16 @@ def read_members(members: Members, table: Table | None) -> list[Member]:
             "members must be a list, or a dict by name, of runs or (oof_csv, submission_csv) pairs."
         )
     given = members.items() if isinstance(members, Mapping) else [(_name_of(one), one) for one in members]
-    read: dict[str, Member] = {}
+    sources: dict[str, Any] = {}
     for wish, source in given:
         name, copy = str(wish), 1
-        while name in read:
+        while name in sources:
             copy += 1
             name = f"{wish} ({copy})"
-        read[name] = _from_model(name, source) if is_model(source) else _from_files(name, source, table)
-    return list(read.values())
+        sources[name] = source
+    models = {name: _from_model(name, one, allow_parts) for name, one in sources.items() if is_model(one)}
+    tables = [one for one in (table, *(model.table for model in models.values())) if one is not None]
+    return [models.get(name) or _from_files(name, one, tables, metric) for name, one in sources.items()]
 
 
 def is_model(source: object) -> bool:
@@ -99,95 +117,39 @@ def _name_of(source: Any) -> str:
     return path.parent.name if path.stem == "oof" else path.stem
 
 
-def _from_model(name: str, model: Any) -> Member:
-    if not model.complete:
+def _from_model(name: str, model: Any, allow_parts: bool) -> Member:
+    if not (model.complete or allow_parts):
         raise KitError(f"The run '{name}' is not complete. Run cross_validate again to finish it first.")
     try:
         oof, table = model.oof, model.table
     except KitError as error:
         raise KitError(f"'{name}' has no out-of-fold predictions to score. {error}") from error
+    if oof.empty:
+        raise KitError(
+            f"The run '{name}' is not complete, and has finished no fold. Run cross_validate again."
+        )
     ids = id_index(oof[table.id], f"'{name}'")
     rows = positions(ids, id_index(table.ids, "its table"), f"the table of '{name}'", "Train it again.")
     columns = task_of(table).columns
     pred = pd.DataFrame(finite_values(oof, columns, ids, f"'{name}'"), columns=columns)
-    return Member(name, model, take(table, rows), ids, pred, oof[FOLD].to_numpy("int64"), model.test)
+    test = model.test if model.complete else None
+    return Member(
+        name, model, take(table, rows), ids, pred, oof[FOLD].to_numpy("int64"), test, not model.complete
+    )
 
 
-def _from_files(name: str, source: Any, table: Table | None) -> Member:
+def _from_files(name: str, source: Any, tables: list[Table], metric: Metric | None) -> Member:
     files = tuple(source) if isinstance(source, tuple | list) else (source, None)
     if len(files) != 2 or not isinstance(files[0], str | os.PathLike | pd.DataFrame):
         raise KitError(
             f"A {type(source).__name__} cannot be a member. "
             "Pass a run, a blend, a stack or an (oof_csv, submission_csv) pair."
         )
-    oof = _read(files[0], table)
-    if not (columns := pred_columns_in(oof)):
-        raise KitError(
-            f"'{name}' needs a column 'pred', or 'pred_<class>' columns, but has {some(oof.columns, 12)}. "
-            "Rename them; a pair is (out-of-fold predictions, submission), as paths or DataFrames."
-        )
-    if FOLD in oof:
-        oof = oof[~oof[FOLD].isin([-1])]  # Never validated on.
-    ids = id_index(oof.iloc[:, 0], f"'{name}'")
+    known = next((table for table in tables if table.target is not None), None)
+    own, oof = read_oof(files[0], name, [table.id for table in tables], known, metric)
+    ids, columns = id_index(own.ids, f"'{name}'"), [column for column in oof if column != FOLD]
     folds = finite_values(oof, [FOLD], ids, f"'{name}'")[:, 0].astype("int64") if FOLD in oof else None
-    test = None if files[1] is None else _submission(_read(files[1], table), columns, name)
-    own = _own_table(oof, columns, table, name)
     pred = pd.DataFrame(finite_values(oof, columns, ids, f"'{name}'"), columns=columns)
+    test_ids = [own.id, *(table.case or table.id for table in tables)]
+    test = None if files[1] is None else read_test(files[1], name, test_ids, columns)
     return Member(name, None, own, ids, pred, folds, test).subset(ids.argsort())
-
-
-def _read(file: Any, table: Table | None) -> pd.DataFrame:
-    """The file with its id column first, and without a saved pandas index."""
-    if not isinstance(file, str | os.PathLike | pd.DataFrame):
-        raise KitError(f"Predictions must be a path or a DataFrame, not a {type(file).__name__}.")
-    if not isinstance(file, pd.DataFrame) and local_path("members", file).is_dir():
-        raise KitError(f"'{file}' is a folder. Open it with load_run or load_blend, and pass the result.")
-    frame = file if isinstance(file, pd.DataFrame) else read_frame(file)
-    columns = [column for column in frame.columns if column and not str(column).startswith("Unnamed: ")]
-    if table is not None and table.id in columns[1:]:
-        frame = frame if frame is file else read_frame(file, text_columns=(table.id,))
-        columns.sort(key=lambda column: column != table.id)
-    return frame[columns]
-
-
-def _submission(frame: pd.DataFrame, columns: list[str], name: str) -> pd.DataFrame:
-    """A submission under the column names of its out-of-fold file."""
-    if columns == ["pred"] and frame.shape[1] == 2:
-        return frame.set_axis([frame.columns[0], "pred"], axis=1)
-    frame = frame.rename(columns={one.removeprefix("pred_"): one for one in columns if one not in frame})
-    if absent := [column for column in columns if column not in frame]:
-        raise KitError(
-            f"The submission of '{name}' has no probabilities for {some(absent)}, and labels cannot be "
-            "blended. Pass a file with a column for each, or None in its place."
-        )
-    return frame
-
-
-def _own_table(oof: pd.DataFrame, columns: list[str], table: Table | None, name: str) -> Table:
-    """The ids of an out-of-fold file, and its labels if it has any."""
-    id, *others = (column for column in oof.columns if column not in [*columns, FOLD])
-    classes = ("0", "1") if columns == ["pred"] else tuple(one.removeprefix("pred_") for one in columns)
-    frame = oof.assign(**{id: oof[id].astype(str)}).reset_index(drop=True)
-    ids = pd.Index(frame[id])
-    likely = [one for one in (table and table.target, "target", "label") if one in others]
-    if columns != ["pred"] and set(classes) <= set(others):
-        target: str | tuple[str, ...] = classes
-        labels = list(classes)
-    elif likely or len(others) == 1:
-        target = str((likely or others)[0])
-        labels = [target]
-    else:
-        return Table(frame[[id]], id)
-    if columns == ["pred"] or target == classes:
-        valid = np.isin(finite_values(frame, labels, ids, f"'{name}'"), (0, 1)).all(axis=1)
-    elif len(classes) > 2:
-        valid = frame[target].astype(str).isin(classes).to_numpy()
-    else:
-        raise KitError(f"'{name}' has {some(columns)}. For two classes, keep the positive one as 'pred'.")
-    if not valid.all():
-        raise KitError(
-            f"{(~valid).sum():,} labels in {some(labels)} of '{name}' are not one of "
-            f"{some(('0', '1') if target == classes else classes)}: {some(ids[~valid])}. "
-            "Correct them, or drop the column and pass table=."
-        )
-    return Table(frame[[id, *labels]], id, target, None, classes)

@@ -1,17 +1,19 @@
 """Several members' predictions lined up by id, with the checks that make scoring them together fair."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import check_choice
 from kitlib._errors import KitError, some
 from kitlib.data.tables.table import (
     FOLD,
     Table,
+    case_numbers,
+    case_table,
     fold_numbers,
     group_keys,
     label_matrix,
@@ -23,18 +25,48 @@ from kitlib.scoring.intervals import resampled_scores
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.scoring.members import Member, Members, read_members
 from kitlib.tasks.kinds import Task
-from kitlib.tasks.metrics import METRICS, score_matrix
+from kitlib.tasks.metrics import (
+    Metric,
+    as_metric,
+    can_score,
+    left_out,
+    left_out_note,
+    metric_for,
+    score_matrix,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """Members on the rows of `table`, whose folds are those that most members share."""
+    """Members on the rows of `table`, whose folds are those that most members share.
+
+    With cases, `table` and the members have a row for each case, and `images` one for each image.
+    """
 
     table: Table
+    images: Table
     members: list[Member]
-    metric: str
-    caveats: tuple[str, ...]
+    metric: Metric
+    notes: tuple[str, ...]
     other_folds: dict[str, str]  # Why a member's folds are not the table's, by name.
+
+    @property
+    def part(self) -> str:
+        """The folds that are scored, such as "fold 0", if some run has not finished all of its own."""
+        return folds_text(np.unique(fold_numbers(self.table))) if any(m.part for m in self.members) else ""
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        part = (
+            [f"Only {self.part} could be scored, as no others are finished in every run."]
+            if self.part
+            else []
+        )
+        lacking = left_out(self.y, self.predictions[0], self.metric, task_of(self.table))
+        return (*part, *self.notes, *([left_out_note(lacking, self.metric)] if lacking else []))
+
+    def with_metric(self, metric: Metric) -> "Pool":
+        return replace(self, metric=metric)
 
     @cached_property
     def y(self) -> np.ndarray:
@@ -55,28 +87,52 @@ class Pool:
         return resampled_scores(self.y, preds, self.groups, self.metric, task_of(self.table))
 
 
+def folds_text(folds: Iterable[object]) -> str:
+    names = list(folds)
+    return f"fold{'s' * (len(names) > 1)} {some(names, 10)}"
+
+
 def line_up(
-    members: Members, table: Table | None, metric: str | None = None, *, allow_missing_ids: bool = False
+    members: Members,
+    table: Table | None,
+    metric: str | Metric | None = None,
+    *,
+    allow_missing_ids: bool = False,
+    allow_parts: bool = False,
+    by_case: bool = True,
 ) -> Pool:
-    read = read_members(members, table)
+    """With `allow_parts`, runs may have finished only some folds, and the rows of those are scored."""
+    read = read_members(
+        members, table, None if metric is None else as_metric(metric), allow_parts=allow_parts
+    )
     read, caveats = _same_rows(read, allow_missing_ids)
     given = None
     if table is not None:
         held = id_index(table.ids, "the table")
         given = take(table, positions(read[0].ids, held, "the table", "Pass the whole training table."))
     joined = _joined_table(read, given)
+    read = [member.named_as(task_of(joined).columns) for member in read]
     _check_labels(read, joined, given)
-    metric = _metric(read, metric, task_of(joined))
+    chosen = _metric(read, metric, task_of(joined))
     folds, other_folds = _common_folds(read, given)
     if folds is not None:
         joined = replace(joined, frame=joined.frame.assign(**{FOLD: folds}))
+        cases, first = case_numbers(joined)
+        if (apart := folds != folds[first[cases]]).any():
+            raise KitError(
+                f"Cases of '{joined.case}' are in more than one fold, so they cannot be scored as one: "
+                f"{some(joined.frame[joined.case][apart].unique())}. Train on folds from make_folds."
+            )
         if split := int((pd.Series(folds).groupby(group_keys(joined)).nunique() > 1).sum()):
             caveats.append(
                 f"{split:,} groups of '{joined.group}' are in more than one fold, so every score here is "
                 "likely too high."
             )
     caveats += [f"{one.name}: {caveat}" for one in read if one.model for caveat in one.model.caveats]
-    return Pool(joined, read, metric, tuple(caveats), other_folds)
+    scored = joined
+    if by_case and joined.case is not None:
+        scored, read = case_table(joined), [member.by_case(joined) for member in read]
+    return Pool(scored, joined, read, chosen, tuple(caveats), other_folds)
 
 
 def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
@@ -99,7 +155,7 @@ def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
             "of weights through its models. Leave it out, or accept that with allow_other_folds=True."
         )
     caveat = f"The held-out score may be too high, as the members do not share their folds: {reasons}."
-    return replace(pool, caveats=(*pool.caveats, caveat))
+    return replace(pool, notes=(*pool.notes, caveat))
 
 
 def line_up_tests(pool: Pool) -> dict[str, pd.DataFrame]:
@@ -125,26 +181,30 @@ def _models_first(members: list[Member]) -> list[Member]:
     return sorted(members, key=lambda member: member.model is None)
 
 
-def _metric(members: list[Member], metric: str | None, task: Task) -> str:
-    own = {member.name: member.model.metric for member in members if member.model}
-    if metric is None and len(set(own.values())) > 1:
+def _metric(members: list[Member], metric: str | Metric | None, task: Task) -> Metric:
+    if metric is not None:
+        return metric_for(metric, task)
+    own = {member.name: metric_for(member.model.metric, task) for member in members if member.model}
+    if len(set(own.values())) > 1:
         listed = some(f"'{name}' uses {used}" for name, used in own.items())
         raise KitError(f"The members have different metrics: {listed}. Choose one with metric=.")
-    metric = next(iter(own.values()), task.default_metric) if metric is None else metric
-    check_choice("metric", metric, METRICS)
-    return metric
+    return max(own.values(), key=can_score, default=metric_for(task.default_metric, task))
 
 
 def _same_rows(members: list[Member], allow_missing_ids: bool) -> tuple[list[Member], list[str]]:
     indexes = [member.ids for member in _models_first(members)]
     everything = reduce(lambda a, b: a.union(b, sort=False), indexes)
+    for member in (member for member in members if member.part):
+        everything = everything[everything.isin(member.ids)]
+    if everything.empty:
+        raise KitError("The runs have no finished fold in common. Train the same fold of each.")
     ids = reduce(lambda a, b: a[a.isin(b)], indexes) if allow_missing_ids else everything
     if ids.empty:
         raise KitError("No id is in every member. Check that they all predict the same training set.")
     remedy = "Other members have them. To score only the ids that all share, pass allow_missing_ids=True."
     members = [one.subset(positions(ids, one.ids, f"'{one.name}'", remedy)) for one in members]
-    left_out = len(everything) - len(ids)
-    return members, [f"{left_out:,} ids that some members lack are left out."] if left_out else []
+    lacking = len(everything) - len(ids)
+    return members, [f"{lacking:,} ids that some members lack are left out."] if lacking else []
 
 
 def _joined_table(members: list[Member], given: Table | None) -> Table:
@@ -157,6 +217,7 @@ def _joined_table(members: list[Member], given: Table | None) -> Table:
             "No member has a 'target' column. Pass the labels as table=read_table(..., target=...)."
         )
     grouped = next((table for table in tables if table.group is not None), labelled)
+    case = next((table.case for table in tables if table.case is not None), None)
     columns = {name: values for table in reversed(tables) for name, values in table.frame.items()}
     for table, names in ((grouped, [grouped.group]), (labelled, [labelled.id, *target_columns(labelled)])):
         columns.update({name: table.frame[name] for name in names if name is not None})
@@ -164,14 +225,14 @@ def _joined_table(members: list[Member], given: Table | None) -> Table:
     roles = {
         name for table in tables for name in [table.id, *(target_columns(table) if table.target else [])]
     }
-    drop = (roles | {FOLD}) - {labelled.id, *target_columns(labelled), grouped.group}
+    drop = (roles | {FOLD}) - {labelled.id, *target_columns(labelled), grouped.group, case}
     frame = pd.DataFrame({name: values for name, values in columns.items() if name not in drop})
-    return replace(labelled, frame=frame, group=grouped.group)
+    return replace(labelled, frame=frame, group=grouped.group, case=case)
 
 
 def _check_labels(members: list[Member], table: Table, given: Table | None) -> None:
     columns, y = task_of(table).columns, label_matrix(table)
-    if not np.isin(y, (0, 1)).all():
+    if not task_of(table).scaled and not np.isin(y, (0, 1)).all():
         raise KitError("The table holds soft labels, which cannot be scored. Pass labels of 0 and 1.")
     first = next((one.name for one in _models_first(members) if one.table.target), None)
     origin = "the table" if given is not None and given.target else f"'{first}'"
@@ -183,7 +244,7 @@ def _check_labels(members: list[Member], table: Table, given: Table | None) -> N
             )
         if member.table.target is not None:
             own = pd.DataFrame(label_matrix(member.table), columns=member.pred.columns)[columns].to_numpy()
-            if len(differing := table.ids[(own != y).any(axis=1)]):
+            if len(differing := table.ids[~np.isclose(own, y, atol=0).all(axis=1)]):
                 raise KitError(
                     f"'{member.name}' and {origin} have conflicting labels for {len(differing):,} ids: "
                     f"{some(differing)}. Correct the one that is wrong, or leave the member out."

@@ -126,6 +126,11 @@ def as_setting(metric: Metric) -> str | Metric:
     return metric.name if formula_of(metric) else metric
 
 
+def can_score(metric: Metric) -> bool:
+    """False for a user's metric that was stored, and so has lost its function."""
+    return metric.function is not None or formula_of(metric) is not None
+
+
 def reads(metric: Metric) -> str | None:
     return formula.reads if (formula := formula_of(metric)) else None
 

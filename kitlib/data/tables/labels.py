@@ -11,7 +11,7 @@ from kitlib.data import limits
 from kitlib.data.tables.cells import MISSING, as_values, cell_text, parse_number, plain, rows_of
 
 # (negative, positive) words that leave no doubt.
-_PAIRS = [
+PAIRS = [
     ("false", "true"),
     ("no", "yes"),
     ("n", "y"),
@@ -52,7 +52,7 @@ def read_labels(
     numbers = [meaning for meaning in spellings if isinstance(meaning, float)]
     if len(numbers) == len(spellings) and all(0 <= number <= 1 for number in numbers):
         return values.astype("int64" if set(numbers) <= {0, 1} else "float64"), ("0", "1")
-    for pair in _PAIRS:
+    for pair in PAIRS:
         if set(spellings) <= set(pair):
             names = (spellings.get(pair[0], pair[0]), spellings.get(pair[1], pair[1]))
             return (values == pair[1]).astype("int64"), names

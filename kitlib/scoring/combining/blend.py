@@ -1,41 +1,46 @@
 """Weighted averages of models, scored on rows that had no say in the weights."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import whole_number
-from kitlib._errors import KitError
+from kitlib._arguments import real_number, whole_number
+from kitlib._errors import KitError, some
 from kitlib.data.tables.table import Table, fold_numbers, task_of
 from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
-from kitlib.tasks.metrics import as_metric, score_each
+from kitlib.tasks.metrics import Metric, score_each, sign_of
 
-_SCALES = {"rank": "ranks within each fold", "mean": "probabilities", "logit": "logits"}
+_SCALES = {"rank": "ranks within each fold", "mean": "the predictions as they are", "logit": "logits"}
 
 
 def blend(
     members: Members,
     table: Table | None = None,
     *,
-    metric: str | None = None,
+    metric: str | Metric | None = None,
     method: str | None = None,
     rounds: int = 20,
     allow_other_folds: bool = False,
     allow_missing_ids: bool = False,
+    weights: str | Mapping[str, float] | None = None,
 ) -> Blend:
     """Find weights for `members` by greedy search, and score each fold with weights from the others.
 
     Args:
         members: A list, or a dict by name, of runs, stacks, blends and `(oof_csv, submission_csv)` pairs.
         table: Labels and groups, for files that lack them. A run brings its own.
-        metric: By default the runs' own, or else AUC.
-        method: Combine as "rank", "mean" or "logit". By default, ranks for the AUC or pAUC of binary and
-            multi-label targets, and otherwise the mean.
+        metric: By default the runs' own, or else the task's: AUC, RMSE or quadratic kappa.
+        method: Combine as "rank", "mean" or "logit". By default, ranks for the AUC, pAUC or average
+            precision of binary and multi-label targets, and otherwise the mean.
         rounds: Each adds one more share of the member that helps most.
         allow_other_folds: Accept members whose folds differ, which can flatter the score.
         allow_missing_ids: Use only the ids that all members have.
+        weights: "equal", or a dict of each member's weight by its name, in place of the search.
 
     Returns:
         The Blend. Its `.score` is held out, and its `.test` is what to submit.
@@ -47,34 +52,61 @@ def blend(
     """
     rounds = whole_number("rounds", rounds, 1)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
+    # With no weights to choose, nothing can leak through other folds.
+    pool = pool if weights is None else replace(pool, other_folds={})
     found = Candidates(pool, method, allow_other_folds=allow_other_folds)
-    folds = fold_numbers(pool.table)
+    folds, notes = fold_numbers(pool.table), [f"Every score here is of {_SCALES[found.method]}."]
 
-    weights = _greedy(found, np.ones(len(folds), bool), rounds)
-    held_out, fold_weights = np.empty(pool.y.shape), {}
-    for fold in np.unique(folds):
-        try:
-            fold_weights[fold] = _greedy(found, folds != fold, rounds)
-        except KitError as error:
-            raise KitError(f"Weights cannot be chosen without fold {fold}. {error}") from error
-        held_out[folds == fold] = found.average(fold_weights[fold])[folds == fold]
+    if weights is None:
+        shares = _greedy(found, np.ones(len(folds), bool), rounds)
+        held_out, fold_weights = np.empty(pool.y.shape), {}
+        for fold in np.unique(folds):
+            try:
+                fold_weights[fold] = _greedy(found, folds != fold, rounds)
+            except KitError as error:
+                raise KitError(f"Weights cannot be chosen without fold {fold}. {error}") from error
+            held_out[folds == fold] = found.average(fold_weights[fold])[folds == fold]
+        predictions = {"blend, held out": held_out, "blend, in sample": found.average(shares)}
+        notes.append(
+            "Held out, each fold is scored with weights chosen on the others. The in-sample weights and the "
+            "best member were chosen on the rows that score them."
+        )
+        caveat = "A blend's interval leaves out the variance of choosing weights."
+    else:
+        shares = _given(weights, found.names)
+        fold_weights = dict.fromkeys(np.unique(folds), shares)
+        predictions = {"blend, given weights": found.average(shares)}
+        caveat = "The weights were given. If they were chosen by looking at these scores, the score flatters."
 
-    used = [name for name, weight in zip(found.names, weights, strict=True) if weight]
-    note = (
-        f"Every score here is of {_SCALES[found.method]}. Held out, each fold is scored with weights chosen "
-        "on the others. The in-sample weights and the best member were chosen on the rows that score them."
-    )
+    used = [name for name, share in zip(found.names, shares, strict=True) if share]
     return found.result(
         Blend,
-        {"blend, held out": held_out, "blend, in sample": found.average(weights)},
+        predictions,
         used,
         found.untested(used) or found.test_ids(),
-        [note],
-        ["A blend's interval leaves out the variance of choosing weights."],
-        weights=pd.Series(weights, found.names, name="weight"),
+        [" ".join(notes)],
+        [caveat],
+        weights=pd.Series(shares, found.names, name="weight"),
         fold_weights=pd.DataFrame(fold_weights, found.names),
         _member_scores=found.member_scores,
     )
+
+
+def _given(weights: object, names: list[str]) -> np.ndarray:
+    if isinstance(weights, str) and weights == "equal":
+        weights = dict.fromkeys(names, 1)
+    named = (
+        {str(name): one for name, one in weights.items()} if isinstance(weights, Mapping | pd.Series) else {}
+    )
+    if set(named) != set(names):
+        raise KitError(
+            f'weights={weights!r} is not valid. Pass "equal", or a dict with a weight for each of: '
+            f"{some(map(repr, names), 20)}."
+        )
+    shares = np.array([real_number(f"weights[{name!r}]", named[name], "[0, inf)") for name in names])
+    if not shares.any():
+        raise KitError("All weights are 0. Give at least one member a weight above 0.")
+    return shares / shares.sum()
 
 
 def _greedy(found: Candidates, rows: np.ndarray, rounds: int) -> np.ndarray:
@@ -83,9 +115,8 @@ def _greedy(found: Candidates, rows: np.ndarray, rounds: int) -> np.ndarray:
     shares, total = np.zeros(len(values)), np.zeros(y.shape)
     best, weights = -np.inf, shares
     for size in range(1, rounds + 1):
-        scores = score_each(
-            y, found.restored((total + values) / size), as_metric(pool.metric), task_of(pool.table)
-        )
+        trials = found.restored((total + values) / size)
+        scores = sign_of(pool.metric) * score_each(y, trials, pool.metric, task_of(pool.table))
         # Where the metric cannot tell, lean to the plain mean: the least used member, the later round.
         choice = np.lexsort((shares, -scores))[0]
         shares[choice] += 1

@@ -15,9 +15,8 @@ from kitlib.scoring.compare import paired, score_table
 from kitlib.scoring.ensemble import ENSEMBLES, restore, transform
 from kitlib.scoring.members import Member
 from kitlib.scoring.pool import Pool, line_up_tests, with_one_split
-from kitlib.tasks.formulas import MIN_TPR
 from kitlib.tasks.kinds import sums_to_one
-from kitlib.tasks.metrics import TITLES
+from kitlib.tasks.metrics import as_setting, reads, sign_of
 
 Result = TypeVar("Result", bound=Combined)
 
@@ -57,7 +56,11 @@ class Candidates:
 
     def test_ids(self) -> Table:
         ids = next(iter(self.tests.values())).index
-        return Table(pd.DataFrame({self.pool.table.id: ids}), self.pool.table.id)
+        # A test table that was read without `case` has been predicted image by image.
+        images = self.pool.images.id
+        given = {member.test.columns[0] for member in self.pool.members if member.test is not None}
+        id = images if given == {images} else self.pool.table.id
+        return Table(pd.DataFrame({id: ids}), id)
 
     def result(
         self,
@@ -73,7 +76,7 @@ class Candidates:
 
         `test` is the table of the members' test predictions, or the reason why there is none.
         """
-        pool, best = self.pool, int(np.argmax(self.member_scores))
+        pool, best = self.pool, int(np.argmax(sign_of(self.pool.metric) * np.array(self.member_scores)))
         rows = {
             **predictions,
             "plain mean": self.average(),
@@ -83,8 +86,8 @@ class Candidates:
         verdict = paired(pool.metric, scores, samples, (0, len(predictions))).verdict
         untested = [f"The {kind.name} has no .test, as {test}."] if isinstance(test, str) else []
         result = kind(
-            table=pool.table,
-            metric=pool.metric,
+            table=pool.images,
+            metric=as_setting(pool.metric),
             method=self.method,
             scores=scores,
             test=None,
@@ -101,21 +104,26 @@ class Candidates:
 
 def _choose_method(pool: Pool, method: str | None) -> str:
     """Ranks where only the order counts, and probabilities where a class is to be chosen."""
+    task = task_of(pool.table)
     if method is None:
-        return "rank" if pool.metric in MIN_TPR and not task_of(pool.table).exclusive else "mean"
+        return "rank" if reads(pool.metric) == "order" and not task.exclusive else "mean"
     check_choice("method", method, ENSEMBLES)
-    if method == "rank" and pool.metric not in MIN_TPR:
-        raise KitError(f'{TITLES[pool.metric]} needs probabilities, which ranks are not. Use method="mean".')
+    if task.scaled and method != "mean":
+        raise KitError(f'method={method!r} would lose the units of a target that is {task.name}. Use "mean".')
+    if method == "rank" and reads(pool.metric) not in ("order", None):
+        raise KitError(f'{pool.metric.title} needs probabilities, which ranks are not. Use method="mean".')
     return method
 
 
 def _scale_caveats(pool: Pool, tests: dict[str, pd.DataFrame], method: str) -> list[str]:
     """Without ranks, what is fitted out of fold only carries over to test predictions on the same scale."""
+    hint = ', as if only one of the two were ranked. method="rank" is not affected by that'
+    hint = "" if task_of(pool.table).scaled else hint
+    far = pool.y.std(axis=0) if task_of(pool.table).scaled else 0.25
     return [
-        f"The test predictions of '{member.name}' are on another scale than its out-of-fold ones, as if "
-        'only one of the two were ranked. method="rank" is not affected by that.'
+        f"The test predictions of '{member.name}' are on another scale than its out-of-fold ones{hint}."
         for member, pred in zip(pool.members, pool.predictions, strict=True)
         if method != "rank"
         and len(tests.get(member.name, ())) >= FEW_ROWS
-        and np.abs(tests[member.name].to_numpy().mean(axis=0) - pred.mean(axis=0)).max() > 0.25
+        and (np.abs(tests[member.name].to_numpy().mean(axis=0) - pred.mean(axis=0)) > far).any()
     ]

@@ -13,14 +13,15 @@ from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
 from kitlib.data.records.records import Records, table_of_source
-from kitlib.data.tables.table import FOLD, Table, target_columns, task_of
+from kitlib.data.tables.table import FOLD, Table, case_numbers, case_table, target_columns, task_of
 from kitlib.scoring.combining import saving
 from kitlib.scoring.combining.trees import Trees
 from kitlib.scoring.ensemble import combine, transform
 from kitlib.scoring.intervals import interval_note
-from kitlib.scoring.matching import finite_values, id_index, positions
+from kitlib.scoring.matching import finite_values, id_index, positions, spelled_as
 from kitlib.scoring.members import Model, digest
-from kitlib.tasks.metrics import TITLES
+from kitlib.scoring.submission import predictions_frame
+from kitlib.tasks.metrics import Metric, as_metric
 
 FEW_ROWS = 20
 
@@ -31,12 +32,12 @@ class Combined(Report):
     complete: ClassVar[bool] = True
 
     table: Table
-    metric: str
+    metric: str | Metric
     method: str
     scores: pd.DataFrame
     test: pd.DataFrame | None
     caveats: tuple[str, ...]
-    _held_out: np.ndarray
+    _held_out: np.ndarray  # A row for each case, where there are cases.
     _models: dict[str, Model | None]  # The members that predictions are made from; None for files.
     _notes: tuple[str, ...]
 
@@ -47,9 +48,9 @@ class Combined(Report):
 
     @property
     def oof(self) -> pd.DataFrame:
-        """The held-out predictions behind `score`."""
+        """The held-out predictions behind `score`. Each image of a case has the case's prediction."""
         labels = self.table.frame[[self.table.id, *target_columns(self.table)]]
-        pred = pd.DataFrame(self._held_out, columns=task_of(self.table).columns)
+        pred = pd.DataFrame(self._held_out[case_numbers(self.table)[0]], columns=task_of(self.table).columns)
         return pd.concat([labels, pred, self.table.frame[FOLD]], axis=1)
 
     def predict(self, table: Table | Records, images: Any = None, **options: Any) -> pd.DataFrame:
@@ -64,14 +65,14 @@ class Combined(Report):
 
         Returns:
             The id and the predictions, in the table's order. With on_bad="fill", `.attrs["filled"]` lists the
-            images that a run could not read.
+            images that a run could not read. A table with `case` gets a row for each case.
 
         >>> list(kit.blend([run]).predict(test))
         ['image_name', 'pred']
         """
         rows = table_of_source(table)
         by_run = {key: run.predict(table, images, **options) for key, run in self._runs(rows).items()}
-        frame = self._predict(rows, by_run)
+        frame = self._predict(case_table(rows), by_run)
         filled = {id for one in by_run.values() for id in one.attrs.get("filled", ())}
         frame.attrs["filled"] = [id for id in rows.ids if id in filled]
         return frame
@@ -124,6 +125,7 @@ class Combined(Report):
         for name, model in self._models.items():
             assert model is not None
             frame = model._predict(table, by_run) if isinstance(model, Combined) else by_run[digest(model)]
+            frame = frame.set_axis(spelled_as(frame.columns, columns), axis=1)
             ids = id_index(frame.iloc[:, 0], f"the predictions of '{name}'")
             rows = positions(wanted, ids, f"the predictions of '{name}'", "Predict every row of the table.")
             found.append(finite_values(frame, columns, ids, f"'{name}'")[rows])
@@ -135,15 +137,18 @@ class Combined(Report):
         return self._apply(replace(table, frame=table.frame.reset_index(drop=True)), found)
 
     def _apply(self, table: Table, predictions: list[np.ndarray]) -> pd.DataFrame:
-        pred = pd.DataFrame(self._combine(table, predictions), columns=task_of(self.table).columns)
-        return pd.concat([table.frame[table.id], pred], axis=1)
+        return predictions_frame(
+            self.table, table.id, table.frame[table.id], self._combine(table, predictions)
+        )
 
     def _combine(self, table: Table, predictions: list[np.ndarray]) -> np.ndarray:
         """The prediction for the rows of `table`, from those of `_models`."""
         raise NotImplementedError
 
     def _sections(self) -> list[str | pd.DataFrame]:
-        title = f"{self.name.capitalize()} of {len(self.table):,} rows: held-out {TITLES[self.metric]}"
+        title = (
+            f"{self.name.capitalize()} of {len(self.table):,} rows: held-out {as_metric(self.metric).title}"
+        )
         return [
             f"{title} {self.score:.4f}",
             self.scores,
@@ -173,7 +178,7 @@ class Blend(Combined):
     @property
     def in_sample_score(self) -> float:
         """The score of `weights` on the rows that chose them, which flatters the blend."""
-        return float(self.scores["score"].iloc[1])
+        return float(self.scores["score"].iloc[-3])  # The plain mean and the best member come last.
 
     def _combine(self, table: Table, predictions: list[np.ndarray]) -> np.ndarray:
         return combine(predictions, self.method, self.weights[list(self._models)])
@@ -181,7 +186,7 @@ class Blend(Combined):
     def _sections(self) -> list[str | pd.DataFrame]:
         members = pd.DataFrame({"member": self.weights.index, "score": self._member_scores})
         members = members.assign(weight=self.weights.to_numpy()).sort_values(
-            ["weight", "score"], ascending=False
+            ["weight", "score"], ascending=[False, not as_metric(self.metric).higher_is_better]
         )
         title, scores, *rest = super()._sections()
         return [title, scores, members, *rest]

@@ -17,12 +17,15 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_json
 from kitlib.data.tables.storing import load_table, table_bytes
-from kitlib.data.tables.table import fold_numbers, task_of
+from kitlib.data.tables.table import case_table, fold_numbers
 from kitlib.scoring.combining.trees import Features, Trees
+from kitlib.scoring.ensemble import ENSEMBLES
 from kitlib.scoring.members import Model, digest, is_model
+from kitlib.scoring.submission import predictions_frame
+from kitlib.tasks.metrics import METRICS, Metric
 
 MANIFEST = "blend.json"
-_VERSION = 1
+_VERSION = 2
 _DATA_FILE = re.compile(r"(table|arrays)-[0-9a-f]{16}\.(json|npz)")
 
 Runs = PathLike | Model | Iterable[PathLike | Model] | Mapping[str, PathLike | Model]
@@ -67,7 +70,7 @@ def _describe(ensemble: Any, folder: Path, files: set[str]) -> dict[str, Any]:
     files.update(own.values())
     return {
         "kind": ensemble.name,
-        "metric": ensemble.metric,
+        "metric": ensemble.metric if isinstance(ensemble.metric, str) else ensemble.metric.to_dict(),
         "method": ensemble.method,
         **own,
         **values,
@@ -110,11 +113,14 @@ def _checked(path: Path) -> Path:
 
 
 def _restore(saved: dict[str, Any], folder: Path, kinds: Mapping[str, type], finder: "_RunFinder") -> Any:
+    metric = Metric.from_dict(saved["metric"]) if isinstance(saved["metric"], dict) else saved["metric"]
+    if saved["method"] not in ENSEMBLES or not (isinstance(metric, Metric) or metric in METRICS):
+        raise ValueError(f"metric {metric!r}, method {saved['method']!r}")
     table = load_table(_checked(folder / saved["table"]))
     with np.load(_checked(folder / saved["arrays"]), allow_pickle=False) as stored:
         arrays = dict(stored)
     test = (
-        task_of(table).frame(saved["test_id"], arrays["test_ids"].tolist(), arrays["test"])
+        predictions_frame(table, saved["test_id"], arrays["test_ids"].tolist(), arrays["test"])
         if "test" in arrays
         else None
     )
@@ -134,13 +140,17 @@ def _restore(saved: dict[str, Any], folder: Path, kinds: Mapping[str, type], fin
             "_member_scores": saved["member_scores"],
         }
     else:
-        own = {"_trees": Trees(table, arrays["inputs"], Features(**saved["features"]), saved["params"])}
+        own = {
+            "_trees": Trees(
+                case_table(table), arrays["inputs"], Features(**saved["features"]), saved["params"]
+            )
+        }
     return kinds[saved["kind"]](
         **own,
         table=table,
-        metric=saved["metric"],
+        metric=metric,
         method=saved["method"],
-        scores=pd.DataFrame(saved["scores"]),
+        scores=pd.DataFrame(saved["scores"])[["model", "score", "low", "high"]],
         test=test,
         caveats=tuple(saved["caveats"]),
         _held_out=arrays["held_out"],

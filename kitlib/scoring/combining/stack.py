@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kitlib._errors import KitError, some
-from kitlib.data.tables.table import Table, check_table, take, task_of
+from kitlib.data.tables.table import Table, case_table, check_table, take, task_of
 from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Stack
 from kitlib.scoring.combining.trees import Features, Trees, choose_features
 from kitlib.scoring.matching import id_index, positions
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
+from kitlib.tasks.metrics import Metric
 
 # Small, slow and damped, since there are few positives. Early stopping would split patients.
 _TREES = {
@@ -35,7 +36,7 @@ def stack(
     test: Table | None = None,
     columns: Sequence[str] | None = None,
     relative: bool = True,
-    metric: str | None = None,
+    metric: str | Metric | None = None,
     method: str | None = None,
     params: Mapping[str, Any] | None = None,
     seed: int = 42,
@@ -47,13 +48,12 @@ def stack(
     Args:
         members: A list, or a dict by name, of runs, stacks, blends and `(oof_csv, submission_csv)` pairs.
         table: Labels and groups, for files that lack them. A run brings its own.
-        metric: By default the runs' own, or else AUC.
-        method: Combine as "rank", "mean" or "logit". By default, ranks for the AUC or pAUC of binary and
-            multi-label targets, and otherwise the mean.
+        metric: By default the runs' own, or else the task's: AUC, RMSE or quadratic kappa.
+        method: The scale of the members' scores, as for `blend`.
         test: The test table, or its public stub. Only columns that it has can be features.
         columns: The table's columns to use. By default, all that `test` has.
         relative: Add each score and number relative to the image's group.
-        params: For `HistGradientBoostingClassifier`.
+        params: For `HistGradientBoostingClassifier`, or for numbers and grades the `Regressor`.
         seed: For the trees.
         allow_other_folds: Accept members whose folds differ, which can flatter the score.
         allow_missing_ids: Use only the ids that all members have.
@@ -67,7 +67,7 @@ def stack(
     1.0
     """
     if test is not None:
-        check_table(test, "test")
+        test = case_table(check_table(test, "test"))
     settings = _settings(params, seed)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
     found = Candidates(pool, method, allow_other_folds=allow_other_folds)

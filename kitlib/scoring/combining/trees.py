@@ -20,6 +20,7 @@ from kitlib.data.tables.table import (
 )
 
 _ROWS_FOR_THREADS = 100_000
+_MOST_THREADS = 8
 _MAX_CATEGORIES = 250
 _STUB_ROWS = 20
 
@@ -135,7 +136,8 @@ class Trees:
     @cached_property
     def models(self) -> dict[int, list[Any]]:
         x, y, folds = self.training.to_numpy(), label_matrix(self.table), fold_numbers(self.table)
-        labels = y.argmax(axis=1)[:, None] if task_of(self.table).exclusive else y.astype(int)
+        task = task_of(self.table)
+        labels = y.argmax(axis=1)[:, None] if task.exclusive else y.astype(float if task.scaled else int)
         with _threads_for(len(x)):
             return {
                 fold: [self._fit(x[folds != fold], column) for column in labels[folds != fold].T]
@@ -151,6 +153,9 @@ class Trees:
         return pred
 
     def predict(self, fold: int, x: np.ndarray) -> np.ndarray:
+        if task_of(self.table).scaled:
+            with _threads_for(len(x)):
+                return np.column_stack([model.predict(x) for model in self.models[fold]])
         multiclass = task_of(self.table).exclusive
         columns = []
         for model in self.models[fold]:
@@ -163,17 +168,19 @@ class Trees:
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> Any:
         from sklearn.dummy import DummyClassifier
-        from sklearn.ensemble import HistGradientBoostingClassifier
+        from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-        if len(np.unique(y)) == 1:
+        task = task_of(self.table)
+        kind = HistGradientBoostingRegressor if task.scaled else HistGradientBoostingClassifier
+        if not task.scaled and len(np.unique(y)) == 1:
             return DummyClassifier().fit(x, y)
         position = np.arange(x.shape[1])
         fixed = {"categorical_features": position >= x.shape[1] - len(self.features.categories)}
-        if self.table.task == "binary":  # A higher score from a member never lowers the prediction.
+        if task.outputs == 1:  # A higher score from a member never lowers the prediction.
             fixed["monotonic_cst"] = (position < len(self.features.scores)).astype(int)
         x = np.where(np.isnan(x).all(axis=0), 0, x)  # A column with no value at all cannot be binned.
         try:
-            return HistGradientBoostingClassifier(**(fixed | self.params)).fit(x, y)
+            return kind(**(fixed | self.params)).fit(x, y)
         except (TypeError, ValueError) as error:
             raise KitError(
                 f"scikit-learn could not fit the stack: {error} Check params= and seed=."
@@ -181,8 +188,10 @@ class Trees:
 
 
 def _threads_for(rows: int) -> Any:
-    """On small tables the trees' threads mostly wait for each other, and on busy cores for minutes."""
-    return _thread_pools().limit(limits=1 if rows < _ROWS_FOR_THREADS else None, user_api="openmp")
+    """On small tables or many cores the trees' threads mostly wait for each other, at times for minutes."""
+    pools = _thread_pools().select(user_api="openmp")
+    most = 1 if rows < _ROWS_FOR_THREADS else _MOST_THREADS
+    return pools.limit(limits=min([most, *(pool["num_threads"] for pool in pools.info())]))
 
 
 @cache

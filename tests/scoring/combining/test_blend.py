@@ -89,8 +89,8 @@ def test_test_and_out_of_fold_rows_get_the_same_transform(runs, method, forth, b
 )
 def test_several_classes_or_labels_from_runs_and_files(task, metric, tmp_path):
     runs = [FakeRun(name, 1.5, task, metric) for name in "abc"]
-    result, columns = blend(runs), task_of(runs[0].table)
-    assert result.score == score(label_matrix(runs[0].table), result.oof[columns], metric)
+    result, columns = blend(runs), task_of(runs[0].table).columns
+    assert result.score == score(label_matrix(runs[0].table), result.oof[columns], metric, task)
     assert result.score > result.scores.score.iloc[-1]
     assert np.allclose(result.test[columns].sum(axis=1), 1) == (task == "multiclass")
     runs[1].oof = runs[1].oof[["image", *runs[1].oof.columns[:0:-1]]]  # Columns are matched by name.

@@ -10,7 +10,7 @@ from kitlib import KitError
 from kitlib.data.tables.table import Table, task_of
 from kitlib.scoring.combining.blend import blend
 from kitlib.scoring.combining.stack import stack
-from kitlib.scoring.combining.trees import Features
+from kitlib.scoring.combining.trees import Features, _threads_for
 from tests.scoring.fakes import FakeRun, make_test
 
 QUICK = {"max_iter": 15, "learning_rate": 0.3}
@@ -146,3 +146,6 @@ def test_a_small_table_is_fitted_on_one_thread_and_the_setting_is_put_back(run, 
     with threadpool_limits(2, "openmp"):
         stack([run], params={"max_iter": 1})
         assert (seen, threads()) == ({1}, {2})
+    for allowed, used in ((224, 8), (2, 2)):
+        with threadpool_limits(allowed, "openmp"), _threads_for(1_000_000):
+            assert threads() == {used}

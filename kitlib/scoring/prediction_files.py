@@ -1,0 +1,150 @@
+"""Somebody's out-of-fold and submission files, read by the rules of `read_table`."""
+
+import os
+from typing import Any
+
+import pandas as pd
+
+from kitlib._arguments import local_path
+from kitlib._errors import KitError, some, warn
+from kitlib.data.tables.labels import PAIRS, meaning_of, read_label_lists, read_labels
+from kitlib.data.tables.table import FOLD, Table, label_matrix, target_columns, task_of
+from kitlib.scoring.matching import class_of, peek, pred_columns_in, read_columns, spelled_as
+from kitlib.tasks.metrics import Metric, formula_of, reads
+
+_USUAL_LABELS = ("target", "label")
+
+
+def read_oof(
+    file: Any, name: str, ids: list[str], known: Table | None, metric: Metric | None
+) -> tuple[Table, pd.DataFrame]:
+    """The file's ids with its labels, if it has any; and its predictions and folds.
+
+    `ids` are the likely names of the id column. `known` is a table whose labels are the ones predicted.
+    """
+    own_labels = target_columns(known) if known else []
+    expect = ["pred", FOLD, *_USUAL_LABELS, *own_labels, *ids]
+    header = _header(file, name, expect)
+    if not (found := pred_columns_in(header)):
+        raise KitError(
+            f"'{name}' needs a column 'pred', or 'pred_<class>' columns, but has {some(header.columns, 12)}. "
+            "Rename them; a pair is (out-of-fold predictions, submission), as paths or DataFrames."
+        )
+    columns = found if found == ["pred"] else [f"pred_{class_of(column)}" for column in found]
+    columns = spelled_as(columns, task_of(known).columns) if known else columns
+    classes = [] if columns == ["pred"] else list(map(class_of, columns))
+    others = [column for column in header.columns if column not in [*found, FOLD]]
+    spelling = dict(zip(spelled_as(others, classes), others, strict=True))
+    choices = [[spelling.get(one) for one in classes], own_labels, *([one] for one in _USUAL_LABELS)]
+    labels: list[Any] = next((one for one in choices if one and set(one) <= set(others)), [])
+    id = _id_column([column for column in others if column not in labels], ids, name)
+    rest = [column for column in others if column != id and not column.startswith("Unnamed: ")]
+    if guessed := not labels and known is None and len(rest) == 1:
+        labels = rest
+
+    frame = read_columns(file, [id, *labels], expect)
+    if FOLD in frame:
+        frame = frame[pd.to_numeric(frame[FOLD], errors="coerce") != -1]  # Never validated on.
+    pred = frame[found].set_axis(columns, axis=1).assign(**frame.filter([FOLD]))
+    # Predictions of another target are refused later, where all members are at hand.
+    if not labels or frame.empty or (known and set(columns) != set(task_of(known).columns)):
+        return Table(frame[[id]].reset_index(drop=True), id), pred
+    try:
+        table = _labelled(frame[[id, *labels]], classes, known, metric, f"'{name}'")
+    except KitError as error:
+        raise KitError(f"{error} Or drop the column from '{name}', and pass table=.") from error
+    if guessed and not classes:  # Among classes, the names in the cells leave no doubt.
+        warn(
+            f"'{name}' has no column 'target', so its only other column, {labels[0]!r}, was taken for the "
+            "labels. Rename it to 'target' if so, or else pass the labels as table=."
+        )
+    return table, pred
+
+
+def read_test(file: Any, name: str, ids: list[str], columns: list[str]) -> pd.DataFrame:
+    """A submission, with its id first and under the column names of its out-of-fold file."""
+    header = list(_header(file, name, ids).columns)
+    header = [column for column in header if not column.startswith("Unnamed: ")] if header[2:] else header
+    bare = spelled_as((class_of(column) for column in header), list(map(class_of, columns)))
+    found = dict(zip(bare, header, strict=True))
+    values = [found.get(class_of(column)) for column in columns]
+    id = _id_column([column for column in header if column not in values], ids, name)
+    if columns == ["pred"] and len(header) == 2:
+        values = [column for column in header if column != id]
+    if absent := [column for column, own in zip(columns, values, strict=True) if own is None]:
+        raise KitError(
+            f"The submission of '{name}' has no probabilities for {some(absent)}, and labels cannot be "
+            "blended. Pass a file with a column for each, or None in its place."
+        )
+    return read_columns(file, [id], ids)[[id, *values]].set_axis([id, *columns], axis=1)
+
+
+def _header(file: Any, name: str, expect: list[str]) -> pd.DataFrame:
+    if not isinstance(file, str | os.PathLike | pd.DataFrame):
+        raise KitError(f"Predictions must be a path or a DataFrame, not a {type(file).__name__}.")
+    if not isinstance(file, pd.DataFrame) and local_path("members", file).is_dir():
+        raise KitError(f"'{file}' is a folder. Open it with load_run or load_blend, and pass the result.")
+    try:
+        return peek(file, expect).iloc[:0]
+    except KitError as error:
+        raise KitError(f"'{name}': {error}") from error
+
+
+def _id_column(columns: list[str], likely: list[str], name: str) -> str:
+    if not columns:
+        raise KitError(f"'{name}' has no column of ids. Add one: rows are never paired by position.")
+    return min(columns, key=lambda column: (column not in likely, column.startswith("Unnamed: ")))
+
+
+def _labelled(
+    frame: pd.DataFrame, classes: list[str], known: Table | None, metric: Metric | None, where: str
+) -> Table:
+    """From the id and the label columns as text. `classes` are those of the predictions' columns."""
+    id, first, *more = frame.columns
+    task, separator, names = _task(classes, bool(more), known, metric), known and known.separator, classes
+    if more:
+        own = task if task == "regression" else "binary"
+        cells = [read_labels(frame[column], where, task=own)[0] for column in (first, *more)]
+    elif task == "binary":
+        cells, names = [_zero_or_one(frame[first], known, where)], ["0", "1"]
+    elif separator:
+        cells = [read_label_lists(frame[first], where, separator, classes)[0]]
+    elif classes and task in ("multilabel", "regression"):  # One column cannot be the labels of these.
+        return Table(frame[[id]].reset_index(drop=True), id)
+    else:
+        listed = known.classes if known and task == "ordinal" else classes or None
+        column, found = read_labels(frame[first], where, None, listed, task)
+        cells, names = [column], list(found)
+    target = tuple(names) if more else first
+    frame = pd.concat([frame[id], *cells], axis=1, keys=[id, *(names if more else [first])])
+    table = Table(frame.reset_index(drop=True), id, target, None, tuple(names), None, separator or None, task)
+    by_class = metric is not None and reads(metric) != "order"
+    if task == "multilabel" and not known and by_class and (label_matrix(table).sum(axis=1) == 1).all():
+        warn(
+            f"Each row of {where} has exactly one of {some(names)}, but they were read as separate labels. "
+            'If they are one-hot classes, pass table=read_table(..., task="multiclass").'
+        )
+    return table
+
+
+def _task(classes: list[str], several: bool, known: Table | None, metric: Metric | None) -> str:
+    if known is not None:
+        return str(known.task)
+    formula = metric and formula_of(metric)
+    if formula and (formula.reads == "values" or (formula.tasks[0] == "ordinal" and not classes)):
+        return formula.tasks[0]
+    return "multilabel" if several else "multiclass" if classes else "binary"
+
+
+def _zero_or_one(cells: pd.Series, known: Table | None, where: str) -> pd.Series:
+    """As numbers, as the known table's two classes, or as a pair of words that leaves no doubt."""
+    meanings = cells.map({cell: meaning_of(cell) for cell in cells.dropna().unique()})
+    for negative, positive in [("0", "1"), *([known.classes] if known else []), *PAIRS]:
+        ones = meanings.isin([meaning_of(one) for one in (positive, *positive.split("+"))])
+        if (ones | (meanings.notna() if negative == "other" else meanings == meaning_of(negative))).all():
+            return ones.astype("int64")
+    odd = cells[~meanings.isin((0, 1))]
+    raise KitError(
+        f"{len(odd):,} labels in {cells.name!r} of {where} are not one of 0, 1: {some(odd.unique())}. "
+        'Correct them. For amounts or grades, pass metric="rmse" or "qwk".'
+    )
