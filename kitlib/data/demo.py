@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 from kitlib._arguments import local_path, whole_number
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_json
+from kitlib.data import limits
 
 VERSION = 1
 _MARKER = "synthetic.json"
@@ -62,9 +63,9 @@ def demo_data(
     """
     folder = local_path("out", out)
     settings = {
-        "rows": whole_number("rows", rows, 2, 1_000_000),
-        "test_rows": whole_number("test_rows", test_rows, 1, 1_000_000),
-        "size": whole_number("size", size, 8, 2048),
+        "rows": whole_number("rows", rows, 2, limits.MAX_DEMO_ROWS),
+        "test_rows": whole_number("test_rows", test_rows, 1, limits.MAX_DEMO_ROWS),
+        "size": whole_number("size", size, 8, limits.MAX_DEMO_SIZE),
         "seed": whole_number("seed", seed, 0),
     }
     tables = _tables(settings["rows"], settings["test_rows"], settings["seed"])

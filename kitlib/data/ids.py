@@ -3,16 +3,43 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from kitlib._errors import KitError
+from kitlib.data import limits
+
+# Folds and stored runs are keyed by ids without these, so the list cannot grow.
 _EXTENSION = re.compile(r"\.(jpe?g|png|tiff?|webp|bmp|dcm|dicom)$", re.IGNORECASE)
 
 
+@cache
+def _image_extensions() -> frozenset[str]:
+    others = (
+        "BUFR",
+        "EPS",
+        "GRIB",
+        "HDF5",
+        "MPEG",
+        "WMF",
+        "IPTC",
+    )  # Pillow knows them, but draws none itself.
+    pillows = Image.registered_extensions().items()
+    known = {extension for extension, format in pillows if format in Image.OPEN and format not in others}
+    return frozenset({*known, ".mpo", ".dcm", ".dicom", ".npy"})
+
+
 def has_image_extension(name: str) -> bool:
-    return bool(_EXTENSION.search(name))
+    return os.path.splitext(name)[1].lower() in _image_extensions()
+
+
+def image_stem(name: str) -> str:
+    """A file's name or path without the extension of any image format."""
+    return unicodedata.normalize("NFC", os.path.splitext(name)[0] if has_image_extension(name) else name)
 
 
 def bare_id(name: str) -> str:
@@ -40,3 +67,39 @@ def list_folder(folder: Path, within: str = "") -> tuple[list[str], list[str]]:
                     f"{within}/{entry.name}" if within else entry.name
                 )
     return files, folders
+
+
+def walk_down(folder: Path, subfolders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Level by level, the files under these subfolders, and apart from them those that must not count.
+
+    A folder that repeats a name from a level above holds masks or thumbnails, and is not the images.
+    """
+    above: set[str] = set()
+    count = 0
+    for _ in range(limits.MAX_FOLDER_DEPTH):
+        files, copies, deeper, stems = [], [], [], set()
+        for subfolder in sorted(subfolders):
+            real = (folder / subfolder).resolve()
+            if folder.resolve().is_relative_to(real) or not os.access(real, os.R_OK):
+                continue
+            listed, within = list_folder(folder, subfolder)
+            if (count := count + len(listed) + len(within)) > limits.MAX_ROWS:
+                raise KitError(
+                    f"'{folder}' holds more than {limits.MAX_ROWS:,} files. Pass a folder further down."
+                )
+            own = {image_stem(file.rpartition("/")[2]) for file in listed if has_image_extension(file)}
+            if above.isdisjoint(own):
+                files += listed
+                stems |= own
+            else:
+                copies += listed
+            # A link to a folder above would lead round and round.
+            deeper += [one for one in within if not real.is_relative_to((folder / one).resolve())]
+        yield files, copies
+        if not (subfolders := deeper):
+            return
+        above |= stems
+    raise KitError(
+        f"'{folder}' has folders more than {limits.MAX_FOLDER_DEPTH} deep, such as '{subfolders[0]}'. Pass a "
+        "folder further down."
+    )

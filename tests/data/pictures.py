@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
 from kitlib import read_table
@@ -42,3 +43,23 @@ def numbered_set(folder, count):
     for number, id in enumerate(frame["id"]):
         (folder / f"{id}.png").write_bytes(numbered(number))
     return read_table(frame, "id", "y", "patient")
+
+
+def dicom_file(pixels, photometric, bits=8, jpeg=False, **elements):
+    pydicom = pytest.importorskip("pydicom")
+    dicom = pydicom.Dataset()
+    dicom.SOPClassUID, dicom.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    dicom.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else photometric, bits)
+    dicom.PhotometricInterpretation = photometric
+    if jpeg:
+        dicom.file_meta.TransferSyntaxUID = pydicom.uid.JPEGBaseline8Bit
+        dicom.PixelData = pydicom.encaps.encapsulate(
+            [encoded(pixels, "JPEG", quality=95, subsampling="4:2:2")]
+        )
+    elif photometric == "YBR_FULL_422":
+        y, cb, cr = np.asarray(Image.fromarray(pixels).convert("YCbCr")).reshape(-1, 3).T
+        dicom.PixelData = np.column_stack([y[::2], y[1::2], cb[::2], cr[::2]]).tobytes()
+    dicom.update(elements)
+    file = io.BytesIO()
+    dicom.save_as(file, enforce_file_format=True)
+    return file.getvalue()

@@ -2,11 +2,12 @@
 
 import os
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -16,10 +17,10 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib.data import limits
-from kitlib.data.ids import bare_id, has_image_extension, list_folder
+from kitlib.data.ids import bare_id, has_image_extension, list_folder, walk_down
 from kitlib.data.tables.table import Table, check_table, find_column
 
-Images = PathLike | tuple[PathLike, str]
+Images = PathLike | list[PathLike] | tuple[PathLike | list[PathLike], str]
 # It starts with a letter, because the file 1.2.826.7 is not the image of the id 1.2.826.
 _OTHER_EXTENSION = re.compile(r"\.[a-zA-Z]\w*$")
 
@@ -72,21 +73,33 @@ class ImageSource:
 
 
 def open_images(images: Images, table: Table) -> ImageSource:
-    """Open a folder, a zip, a folder in a zip or an HDF5 file; or a column of paths.
+    """Open a folder, a zip, a folder in a zip or an HDF5 file; a list of those; or a column of paths.
 
     `(source, column)` takes the names within the source from that column and not from the ids.
     """
     check_table(table)
     names: dict[str, str] = {}
-    if isinstance(images, tuple) and len(images) == 2:
+    if isinstance(images, tuple) and len(images) == 2 and not isinstance(images[1], os.PathLike):
         images, column = images
         names = _column(table, find_column(table.frame.columns, column, "the table"))
     elif isinstance(images, str) and images in table.frame and not os.path.exists(images):
         return _Paths(Path(images), _column(table, images))
-    path = local_path("images", images)
+    wanted = list(names.values() or table.ids)
+    if not isinstance(images, list | tuple):
+        return _open(local_path("images", images), names, wanted)
+    if not images:
+        raise KitError("`images` is an empty list. Check the pattern that made it.")
+    with ExitStack() as opened:
+        paths = dict.fromkeys(local_path("images", part) for part in images)
+        sources = [opened.enter_context(_open(path, names, wanted)) for path in paths]
+        opened.pop_all()
+    return _Several(sources)
+
+
+def _open(path: Path, names: dict[str, str], wanted: list[str]) -> ImageSource:
     try:
         if path.is_dir():
-            return _Folder(path, names, names.values() or table.ids)
+            return _Folder(path, names, wanted)
         file = next((part for part in (path, *path.parents) if part.is_file()), None)
         if file is None:
             raise KitError(
@@ -144,7 +157,9 @@ class _Listing:
             file = entry.replace("\\", "/").rpartition("/")[2]
             stem = bare_id(file)
             self._by_stem[stem].append(entry)
-            if not has_image_extension(file) and (other := _OTHER_EXTENSION.search(stem)):
+            if len(stem) == len(unicodedata.normalize("NFC", file)) and (
+                other := _OTHER_EXTENSION.search(stem)
+            ):
                 self._by_stem[stem[: other.start()]].append(entry)
 
     def matches(self, name: str) -> list[str]:
@@ -157,7 +172,8 @@ class _Listing:
         if len(found) < 2:
             return found
         exact = [entry for entry in found if _parts(entry)[-1] == file]
-        return exact or [entry for entry in found if bare_id(_parts(entry)[-1]) == stem] or found
+        usual = [entry for entry in found if bare_id(_parts(entry)[-1]) == stem]
+        return exact or usual or list(filter(has_image_extension, found)) or found
 
     def find(self, name: str) -> str:
         if _leaves_source(name):
@@ -191,10 +207,42 @@ class _Folder(ImageSource):
         named = {"/".join(_parts(name)[:-1]) for name in wanted}
         # Beside a flat set of images, a subfolder holds masks or the like, which must not stand in for one.
         if "" in named and not any(map(self._listing.matches, wanted)):
-            named |= set(subfolders)
+            for level, _ in walk_down(path, subfolders):
+                self._listing.add(file for file in level if file.rpartition("/")[0] not in named)
+                if not (wanted := [name for name in wanted if not self._listing.matches(name)]):
+                    break
         for folder in named - {""}:
             if os.path.isdir(path / folder) and os.access(path / folder, os.R_OK):
                 self._listing.add(list_folder(path, folder)[0])
+
+
+class _Several(ImageSource):
+    """A set in parts, each id in one of them."""
+
+    def __init__(self, sources: Sequence[ImageSource]) -> None:
+        super().__init__(Path(os.path.commonpath([source.path.absolute() for source in sources])), {})
+        self._sources = sources
+
+    def read(self, id: str) -> bytes:
+        return self._holder(id).read(id)
+
+    def stamp(self, id: str) -> str:
+        return self._holder(id).stamp(id)
+
+    def label(self, id: str) -> str:
+        with suppress(KitError):
+            return self._holder(id).label(id)
+        return id
+
+    def _holder(self, id: str) -> ImageSource:
+        holders = [one for one in self._sources if one._listing.matches(one._names.get(id, id))]
+        if len(holders) > 1:
+            raise KitError(f"ambiguous: in {' and in '.join(str(one.path) for one in holders[:3])}")
+        return (holders or self._sources)[0]
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
 
 
 class _Zip(ImageSource):

@@ -1,66 +1,86 @@
-"""Indexing TFRecord files that other programs wrote, and making a table from their features."""
+"""Indexing TFRecord files that other programs wrote."""
 
-import gzip
+import io
 import re
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+from PIL import Image
 
 from kitlib._errors import KitError, some, warn
 from kitlib._files import explaining_write_errors
 from kitlib._optional import tensorflow
 from kitlib.data import limits
+from kitlib.data.images.decoding import DECODER, Preprocessing
 from kitlib.data.records.index import Shard, checksum
-from kitlib.data.tables.reading import read_table
-from kitlib.data.tables.table import Table
 
 SHARD_COLUMN = "tfrecord"
 HEADER, FOOTER = 12, 4  # A record is its length and that length's CRC, the data, and the data's CRC.
 _EXTENSION = re.compile(r"\.tfrec(ords?)?|\.gz$", re.IGNORECASE)
 _IMAGES = ("image", "image/encoded", "image_raw", "img")
-_IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/filename", "filename")
-_TARGETS = ("target", "class", "label", "image/class/label")
-_GROUPS = ("patient_id", "PatientID")
-_METADATA = ("sex", "age_approx", "anatom_site_general_challenge", "diagnosis", "width", "height", "fold")
+IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/filename", "filename")
+TARGETS = ("target", "class", "label", "image/class/label", "labels")
+_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_BLOCK = 2**16
 
 
-def is_gzip(file: Path) -> bool:
+class Scan(NamedTuple):
+    shard: Shard
+    rows: list[dict[str, Any]]  # Each record's other features.
+    shapes: list[tuple[int, int]]  # Each image's height and width.
+
+
+def is_compressed(file: Path) -> bool:
     with file.open("rb") as stream:
-        start = stream.read(8)
-    # A plain file's first length can begin with the same bytes, but it ends in zeros and is within the limit.
-    return start.startswith(b"\x1f\x8b\x08") and (
-        int.from_bytes(start, "little") > limits.MAX_RECORD_BYTES or _inflates(file)
-    )
-
-
-def _inflates(file: Path) -> bool:
-    try:
-        with gzip.open(file) as stream:
-            stream.read(1)
-    except (OSError, EOFError, zlib.error):
-        return False
-    return True
+        start = stream.read(_BLOCK)
+    # A plain file's first length can begin with the same bytes, but it is within the limit.
+    plausible = int.from_bytes(start[:8], "little") <= limits.MAX_RECORD_BYTES
+    with suppress(zlib.error):
+        inflated = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(start, HEADER)
+        return not plausible or (start.startswith(b"\x1f\x8b") and len(inflated) > 0)
+    return False
 
 
 def inflate(file: Path, plain: Path) -> None:
-    """Copy a gzip file's records into a plain file, since gzip cannot be read from the middle."""
-    with gzip.open(file) as stream, explaining_write_errors(plain), plain.open("wb") as copy:
-        number = 0
-        while header := _inflated(stream, HEADER, file, number):
-            copy.write(header + _inflated(stream, _length(header, file, number) + FOOTER, file, number))
-            number += 1
+    """Copy a compressed file's records into a plain file, since it cannot be read from the middle."""
+    pending, number = bytearray(), 0
+    with explaining_write_errors(plain), plain.open("wb") as copy:
+        try:
+            for block in _inflated(file):
+                pending += block
+                while len(pending) >= HEADER:
+                    if len(pending) < (
+                        end := HEADER + _length(bytes(pending[:HEADER]), file, number) + FOOTER
+                    ):
+                        break
+                    copy.write(pending[:end])
+                    del pending[:end]
+                    check_count(number := number + 1, file)
+        except zlib.error as error:
+            raise _damaged(file, number, str(error)) from error
+        copy.write(pending)
 
 
-def _inflated(stream: IO[bytes] | gzip.GzipFile, size: int, file: Path, number: int) -> bytes:
-    try:
-        return stream.read(size)
-    except (OSError, EOFError, zlib.error) as error:
-        raise _damaged(file, number, str(error)) from error
+def _inflated(file: Path) -> Iterator[bytes]:
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    with file.open("rb") as packed:
+        while block := stream.unused_data or packed.read(_BLOCK):
+            if stream.eof:  # Files that were joined.
+                stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+            yield stream.decompress(block)
+    if not stream.eof:
+        raise zlib.error("truncated")
+
+
+def check_count(records: int, file: Path) -> None:
+    if records > limits.MAX_ROWS:
+        raise KitError(f"With '{file}', there are more than {limits.MAX_ROWS:,} records. Open fewer files.")
 
 
 def _damaged(file: Path, number: int, reason: str) -> KitError:
@@ -88,6 +108,7 @@ def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
         while end < size:
             stream.seek(end)
             offsets.append(end + HEADER)
+            check_count(len(offsets), file)
             end += HEADER + _length(stream.read(HEADER), file, len(offsets) - 1) + FOOTER
     if end > size:
         raise _damaged(file, len(offsets) - 1, "truncated")
@@ -106,16 +127,17 @@ def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
         yield offset, record, features
 
 
-def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[dict[str, Any]]]:
-    """Index a file by reading all of it. Also gives each record's other single-valued features."""
-    stem = _EXTENSION.sub("", file.name)
-    ids, places, rows = [], [], []
+def scan(file: Path, plain: Path, id_feature: str | None) -> Scan:
+    """Index a file by reading all of it."""
+    ids, places, rows, shapes = [], [], [], []
     for number, (offset, record, features) in enumerate(_examples(file, plain)):
         row = {}
         for name in sorted(features):
             kind = features[name].WhichOneof("kind")
             if kind and len(values := getattr(features[name], kind).value) == 1:
                 row[name] = values[0]
+            elif kind and name in TARGETS:
+                row[name] = np.array(values)
         name = next((name for name in _IMAGES if isinstance(row.get(name), bytes)), "")
         if not name:
             raise KitError(
@@ -124,21 +146,60 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> tuple[Shard, list[d
                 "write_records."
             )
         image = row.pop(name)
+        shapes.append(_shape(image, file, number))
         row = {
             name: value.decode("utf-8", "replace") if isinstance(value, bytes) else value
             for name, value in row.items()
             if not isinstance(value, bytes) or len(value) <= 1024  # Longer ones are masks and the like.
         }
-        name = next((name for name in (id_feature, *_IDS) if name in row), None) or "id"
-        ids.append(str(row.setdefault(name, f"{stem}-{number}")).strip())
+        name = next((name for name in (id_feature, *IDS) if name in row), None) or "id"
+        ids.append(str(row.setdefault(name, id_by_position(file, number))).strip())
         places.append((offset + record.find(image), len(image), checksum(image)))
         rows.append(row)
-    stated = re.search(r"(?<!-of)-(\d+)$", stem)
+    # As in train07-2182.tfrec. A lone number, or one padded with zeros, is that of the shard.
+    stated = re.search(r"\d.*(?<!-of)-([1-9]\d*)\.tfrec", file.name)
     if stated and int(stated[1]) != len(ids):
         warn(
             f"'{file}' holds {len(ids):,} records, not the {int(stated[1]):,} in its name. The records count."
         )
-    return Shard(file.name, plain.stat().st_size, ids, np.array(places, "int64").reshape(-1, 3)), rows
+    shard = Shard(file.name, plain.stat().st_size, ids, np.array(places, "int64").reshape(-1, 3))
+    return Scan(shard, rows, shapes)
+
+
+def id_by_position(file: Path, number: int) -> str:
+    return f"{_EXTENSION.sub('', file.name)}-{number}"
+
+
+def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
+    """Refuses now what would stop the training later. Only an image that looks unusual is decoded."""
+    where, remedy = f"'{file}', record {number + 1}", "Write new records from the images with write_records."
+    try:
+        image = Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError:
+        image = None
+    except Exception as error:  # Pillow's readers raise many types.
+        raise KitError(
+            f"{where} must hold a JPEG or PNG file, not raw pixels or a damaged file. {remedy}"
+        ) from error
+    if image is None or image.width * image.height > limits.MAX_PIXELS:
+        raise KitError(f"{where} holds an image over the limit of {limits.MAX_PIXELS:,} pixels. {remedy}")
+    if number == 0 or image.format not in _ENDS or not data.endswith(_ENDS[str(image.format)]):
+        tf = tensorflow()
+        try:
+            trains = tf.io.decode_jpeg(data, channels=3).shape == (image.height, image.width, 3)
+        except tf.errors.OpError:
+            trains = False
+        if not trains:
+            what = f"a damaged {image.format}" if image.format in _ENDS else f"a {image.format} image"
+            raise KitError(f"{where} holds {what}, and training reads whole JPEG and PNG files. {remedy}")
+    return image.height, image.width
+
+
+def preprocessing_of(shapes: list[tuple[int, int]]) -> Preprocessing:
+    """What makes a file look as these records do in training, which stretches them to the model's size."""
+    height, width = np.median(shapes, axis=0).clip(max=limits.MAX_SIZE).astype(int).tolist()
+    square = all(one == other for one, other in shapes)
+    return Preprocessing((height, width), "crop" if square else "squash", decoder=DECODER)
 
 
 def shard_numbers(files: list[Path]) -> list[int]:
@@ -146,26 +207,3 @@ def shard_numbers(files: list[Path]) -> list[int]:
     found = [re.match(r"(\D*)(\d+)", file.name) for file in files]
     names = [(match[1], int(match[2])) for match in found if match]
     return [number for _, number in names] if len(set(names)) == len(files) else list(range(len(files)))
-
-
-def table_of(rows: list[dict[str, Any]], where: str) -> Table:
-    frame = pd.DataFrame(rows)
-    id = next(name for name in _IDS if name in frame)
-    group = next((name for name in _GROUPS if name in frame), None)
-    target: str | list[str] | None = next((name for name in _TARGETS if name in frame), None)
-    if target is None:
-        others = frame.drop(columns=[id, *_GROUPS, *_METADATA, SHARD_COLUMN], errors="ignore")
-        target = [name for name, column in others.items() if column.isin((0, 1)).all()] or None
-    elif (frame[target] == -1).all():  # How some writers mark a test set.
-        frame, target = frame.drop(columns=target), None
-    classes = None
-    if isinstance(target, str) and frame[target].dtype.kind == "i" and frame[target].nunique() <= 3:
-        top = int(frame[target].max())  # A small part of a many-class set.
-        classes = range(top + 1) if 1 < top < 10_000 and frame[target].min() >= 0 else None
-    try:
-        return read_table(frame, id, target, group, classes=classes)
-    except KitError as error:
-        raise KitError(
-            f"No table can be made from the features of {where}: {error} Or pass open_records(..., "
-            "table=...)."
-        ) from error

@@ -14,7 +14,8 @@ from kitlib.data.tables.storing import pack, unpack
 VERSION = 2
 MANIFEST = "manifest.json"
 TABLE = "table.json"
-UNFINISHED = "kitlib-unfinished"
+DRAFT = "kitlib-draft"  # A write in progress. Earlier records beside it are untouched.
+UNFINISHED = "kitlib-unfinished"  # While the draft is moved into place, the folder is neither old nor new.
 
 
 def checksum(image: bytes) -> int:

@@ -4,7 +4,9 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,18 @@ from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.data.ids import bare_ids
 from kitlib.data.records import foreign
-from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, has_manifest
-from kitlib.data.records.records import Records, Scratch, record_ids, stored_images
+from kitlib.data.records.features import table_of
+from kitlib.data.records.index import DRAFT, MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, has_manifest
+from kitlib.data.records.records import Records, Scratch, record_ids
 from kitlib.data.tables.storing import load_table
 from kitlib.data.tables.table import Table, check_table, take
 
-_SHARD_NAME = re.compile(r"[^.].*\.tfrec(ords?)?(-\d+-of-\d+)?(\.gz)?", re.IGNORECASE)
+_PACKED = r"(\.(gz|gzip|z|zz|zlib))?"
+# The second, without an extension, is also how checkpoints are named. So it counts only if the first fails.
+_SHARD_NAMES = (
+    re.compile(rf"[^.].*\.(tfrec|tfr|(tf_?)?records?)([-_.]\d+(-of-\d+)?)?{_PACKED}", re.IGNORECASE),
+    re.compile(rf"[^.].*[-_]\d+[-_]of[-_]\d+{_PACKED}", re.IGNORECASE),
+)
 
 
 def open_records(source: PathLike | Sequence[PathLike], table: Table | None = None) -> Records:
@@ -66,7 +74,7 @@ def _find_files(path: Path) -> list[Path]:
         _refuse_unfinished(path)
         if has_manifest(path):
             return [path / shard.name for shard in RecordIndex.load(path / MANIFEST).shards if shard.ids]
-        files = [entry for entry in path.iterdir() if _SHARD_NAME.fullmatch(entry.name)]
+        files = _named_as_shards(list(path.iterdir()))
         if not files:
             raise KitError(
                 f"There are no .tfrec files in '{path}', which holds "
@@ -75,7 +83,7 @@ def _find_files(path: Path) -> list[Path]:
             )
     else:
         matches = [Path(name) for name in glob.glob(str(path)) if os.path.isfile(name)]
-        files = [file for file in matches if _SHARD_NAME.fullmatch(file.name)] or matches
+        files = _named_as_shards(matches) or matches
         if not files:
             raise KitError(
                 f"No file matches '{path}'. Check the path, or write the records with write_records."
@@ -83,8 +91,14 @@ def _find_files(path: Path) -> list[Path]:
     return sorted(files)
 
 
+def _named_as_shards(files: list[Path]) -> list[Path]:
+    found = ([file for file in files if pattern.fullmatch(file.name)] for pattern in _SHARD_NAMES)
+    return next(filter(None, found), [])
+
+
 def _refuse_unfinished(folder: Path) -> None:
-    if (folder / UNFINISHED).exists():
+    drafted = folder.name == DRAFT or ((folder / DRAFT).exists() and not has_manifest(folder))
+    if drafted or (folder / UNFINISHED).exists():
         raise KitError(
             f"The records in '{folder}' are incomplete, because write_records did not finish. "
             "Run it again: it keeps the finished shards."
@@ -94,9 +108,12 @@ def _refuse_unfinished(folder: Path) -> None:
 def _refuse_mixed_sets(files: list[Path]) -> None:
     sets = {match[0]: file for file in files if (match := re.search("train|test|val", file.name.lower()))}
     if len(sets) > 1:
+        name = max(sets)
+        start = sets[name].name.lower().index(name)
+        pattern = f"{glob.escape(str(sets[name].parent))}/*{sets[name].name[start : start + len(name)]}*"
         raise KitError(
             f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a "
-            f"pattern such as '{files[0].parent}/*{max(sets)}*.tfrec', or pass the `table` of the rows that "
+            f"pattern such as '{pattern}', or pass the `table` of the rows that "
             "you want."
         )
 
@@ -116,10 +133,11 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
                 else "is missing"
             )
             raise KitError(f"'{file}' {state}. Copy it again, or run write_records again to restore it.")
-    settings = {manifest.preprocessing for manifest in manifests.values()}
+    oldest = min(manifest.preprocessing.decoder for manifest in manifests.values())
+    settings = {replace(manifest.preprocessing, decoder=oldest) for manifest in manifests.values()}
     if len(folders) > 1 and (table is None or len(settings) > 1):
         raise KitError(
-            f"To open {some(folders)} as one set, they need the same size and fit, and a `table` of all "
+            f"To open {some(folders)} as one set, they need the same settings, and a `table` of all "
             "their rows. Otherwise open each by itself."
         )
     if table is None:
@@ -132,26 +150,39 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
 
 
 def _open_foreign(files: list[Path], table: Table | None) -> Records:
-    scratch, shards, plain, rows = Scratch(), {}, [], []
+    scratch, shards, plain, rows, shapes = Scratch(), {}, [], [], []
     for file, number in zip(files, foreign.shard_numbers(files), strict=True):
         plain.append(file)
-        if foreign.is_gzip(file):
+        if foreign.is_compressed(file):
             plain[-1] = scratch.path / f"{len(plain)}.tfrec"
             foreign.inflate(file, plain[-1])
-        shards[file], features = foreign.scan(file, plain[-1], None if table is None else table.id)
+        shards[file], features, sizes = foreign.scan(file, plain[-1], None if table is None else table.id)
         rows += [{**row, foreign.SHARD_COLUMN: number} for row in features]
+        shapes += sizes
+        foreign.check_count(len(rows), file)
     where = some(f"'{file}'" for file in files)
     if not rows:
         raise KitError(f"There are no records in {where}. Download or write them again.")
+    if table is None:
+        _number_reused_file_names(shards, rows)
     index = record_ids(shards)
     if table is None:
-        table = foreign.table_of(rows, where)
+        table = table_of(rows, where)
     elif foreign.SHARD_COLUMN not in table.frame:
         numbers = np.array([row[foreign.SHARD_COLUMN] for row in rows])[
             index.get_indexer(bare_ids(table.ids))
         ]
-        frame = table.frame.assign(**{foreign.SHARD_COLUMN: numbers})
-        table = Table(frame, table.id, table.target, table.group, table.classes)
-    records = Records(table, shards, plain=plain, scratch=scratch)
-    stored_images(records).preprocessing  # noqa: B018 - Raw pixels are refused now, and not in the middle of training.
-    return records
+        table = replace(table, frame=table.frame.assign(**{foreign.SHARD_COLUMN: numbers}))
+    return Records(table, shards, foreign.preprocessing_of(shapes), plain=plain, scratch=scratch)
+
+
+def _number_reused_file_names(shards: dict[Path, Shard], rows: list[dict[str, Any]]) -> None:
+    """Where each class numbers its files from 0.jpg, a file's name is no id. Repeats stay an error."""
+    ids = [id for shard in shards.values() for id in shard.ids]
+    checksums = np.concatenate([shard.places[:, 2] for shard in shards.values()]).tolist()
+    by_name = not any(name in rows[0] for name in foreign.IDS if "filename" not in name)
+    if by_name and len(set(ids)) < len(ids) and len(set(zip(ids, checksums, strict=True))) > len(set(ids)):
+        for file, shard in shards.items():
+            shard.ids = [foreign.id_by_position(file, number) for number in range(len(shard.ids))]
+        for row, id in zip(rows, (id for shard in shards.values() for id in shard.ids), strict=True):
+            row["id"] = id

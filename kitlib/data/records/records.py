@@ -15,9 +15,9 @@ import pandas as pd
 from kitlib._arguments import check_type
 from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
-from kitlib.data import limits
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import Preprocessing, decode_image
+from kitlib.data.records.foreign import preprocessing_of
 from kitlib.data.records.index import Shard
 from kitlib.data.tables.table import Table, check_table, take
 
@@ -43,24 +43,12 @@ class StoredImages:
         preprocessing: Preprocessing | None,
         plain: Sequence[Path],
     ) -> None:
-        self.ids, self.files, self._known_preprocessing = ids, list(shards), preprocessing
+        self.ids, self.files = ids, list(shards)
         self._plain = [str(file.absolute()) for file in plain or self.files]
         self._shards = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards.values()])[found]
         places = np.concatenate([shard.places for shard in shards.values()])[found]
         self._offsets, self.sizes, self.checksums = places.T.copy()
-
-    @cached_property
-    def preprocessing(self) -> Preprocessing:
-        if self._known_preprocessing:
-            return self._known_preprocessing
-        (image,) = self.read([0])
-        try:
-            return Preprocessing(min(*decode_image(image).size, limits.MAX_SIZE))
-        except KitError as error:
-            raise KitError(
-                f"The image of {self.ids[0]} in '{self.file_of(0)}' cannot be read ({error}). "
-                "Records must hold image files, not raw pixels: write new ones with write_records."
-            ) from error
+        self.preprocessing = preprocessing or preprocessing_of([decode_image(self.read([0])[0]).size[::-1]])
 
     def file_of(self, row: int) -> Path:
         return self.files[self._shards[row]]

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,8 +19,9 @@ import pandas as pd
 from kitlib._arguments import check_choice, local_path, whole_number
 from kitlib._display import progress
 from kitlib._errors import KitError, some, warn
-from kitlib._files import PathLike, atomic, explaining_write_errors
+from kitlib._files import PathLike, explaining_write_errors, lock
 from kitlib._optional import tensorflow
+from kitlib.data import limits
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import (
     DECODER,
@@ -30,12 +33,13 @@ from kitlib.data.images.decoding import (
 )
 from kitlib.data.images.sources import Images, ImageSource, open_images
 from kitlib.data.records.foreign import FOOTER, HEADER
-from kitlib.data.records.index import MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
+from kitlib.data.records.index import DRAFT, MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
 from kitlib.data.records.records import Records
 from kitlib.data.tables.storing import save_table
-from kitlib.data.tables.table import Table, check_table, group_keys, label_matrix, take
+from kitlib.data.tables.table import Table, check_table, class_numbers, group_keys, label_matrix, take
 
 _CODED = ("sex", "anatom_site_general_challenge", "diagnosis")
+_MOST_LABEL_FEATURES = 256  # More would outweigh the image.
 
 
 def write_records(
@@ -54,12 +58,13 @@ def write_records(
 ) -> Records:
     """Store the table's images as JPEGs in TFRecord shards, together with the table.
 
-    Running it again keeps every shard whose settings, labels and image files are unchanged.
+    Running it again keeps every shard whose settings, labels and image files are unchanged. Records
+    that are already in `out` stay as they are until the new ones are complete.
 
     Args:
         table: The rows whose images to store.
-        images: A folder, with or without class subfolders; a zip; an HDF5 file; the name of a column of
-            paths; or `(folder or zip, column)` for paths within it.
+        images: A folder, with or without class subfolders; a zip; an HDF5 file; a list of those; the name
+            of a column of paths; or `(folder or zip, column)` for paths within it.
         out: A folder for this set alone.
         size: The side of the stored images in pixels, or (height, width).
         on_bad: "raise" names all missing and unreadable images in one error. "skip" leaves them out.
@@ -88,16 +93,19 @@ def write_records(
     check_choice("on_bad", on_bad, ("raise", "skip"))
     preprocessing = Preprocessing(size, fit, quality, preprocess_id(preprocess), DECODER, bits)
     plan = _plan_shards(table, whole_number("shard_size", shard_size, 1))
-    workers = _cores() if workers is None else whole_number("workers", workers, 1)
-    folder = _Folder(local_path("out", out), "test" if table.task is None else "train", preprocessing)
+    workers = _cores() if workers is None else whole_number("workers", workers, 1, limits.MAX_WORKERS)
+    path = local_path("out", out)
     ids, features = table.ids, integer_features(table)
 
     shards = []
     guessed_bits: list[int] = []
-    with open_images(images, table) as source, ThreadPoolExecutor(workers) as pool:
+    with open_images(images, table) as source, ExitStack() as held:
         first_found = (id for id in ids if not isinstance(_attempt(source.stamp, id), KitError))
         if next(first_found, None) is None:  # A wrong path must not touch the records that are there.
             raise _unreadable({id: str(_attempt(source.stamp, id)) for id in ids}, len(ids), source)
+        held.enter_context(lock(path))
+        pool = held.enter_context(ThreadPoolExecutor(workers))
+        folder = _Folder(path, "test" if table.task is None else "train", preprocessing)
         encode = partial(
             _attempt, lambda id: encode_image(source.read(id), preprocessing, preprocess, guessed_bits)
         )
@@ -122,8 +130,8 @@ def write_records(
             raise _unreadable(bad, len(ids), source)
         if bad:
             warn(f"{_report(bad, len(ids), source)}. They are left out, and listed in `.skipped`.")
-    table = take(table, np.array([id not in bad for id in ids]))
-    folder.finish(table, shards)
+        table = take(table, np.array([id not in bad for id in ids]))
+        folder.finish(table, shards)
     if guessed_bits:
         warn(
             f"{len(guessed_bits):,} 16-bit images use only {some(sorted(set(guessed_bits)))} bits, and "
@@ -197,14 +205,22 @@ def _unreadable(bad: dict[str, str], total: int, source: ImageSource) -> KitErro
 
 
 class _Folder:
-    """The output folder. It changes only files that its manifest or its journal lists."""
+    """The output folder. It changes only files that its manifest or its journal lists.
+
+    New shards wait in the draft folder, each with a journal entry, and only renames put them in place.
+    """
 
     def __init__(self, path: Path, prefix: str, preprocessing: Preprocessing) -> None:
         self.path, self._prefix, self._preprocessing = path, prefix, preprocessing
-        self._journal = path / UNFINISHED
+        self._draft = path / DRAFT
         with explaining_write_errors(path):
             present = os.listdir(path) if path.exists() else []
-        lists = [path / MANIFEST] * (MANIFEST in present) + sorted(self._journal.glob("*.json"))
+        # Version 1 kept its journal in UNFINISHED.
+        journal = [
+            file for name in (DRAFT, UNFINISHED) for file in sorted((path / name).glob("*.tfrec.json"))
+        ]
+        lists = [path / MANIFEST] * (MANIFEST in present) + journal
+        self._drafted: set[str] = set()
         self._known = [shard for file in lists for shard in RecordIndex.load(file).shards]
         own = {shard.name for shard in self._known} | ({TABLE} if lists else set())
         others = [
@@ -218,10 +234,12 @@ class _Folder:
 
     def finished(self, signature: str) -> Shard | None:
         for shard in self._known:
-            file = self.path / shard.name
-            if shard.signature == signature and (
-                not shard.ids or (file.is_file() and _crc32(file) == shard.crc32)
-            ):
+            if shard.signature != signature:
+                continue
+            if not shard.ids or _holds(self.path, shard):
+                return shard
+            if _holds(self._draft, shard):
+                self._drafted.add(shard.name)
                 return shard
         return None
 
@@ -236,9 +254,9 @@ class _Folder:
         tf = tensorflow()
         shard = Shard("", 0, [], np.empty((0, 3), "int64"), signature=signature)
         places = []
-        draft = self._journal / "shard.partial"
+        draft = self._draft / "shard.partial"
         with explaining_write_errors(self.path):
-            self._journal.mkdir(parents=True, exist_ok=True)
+            self._draft.mkdir(exist_ok=True)
             try:
                 with tf.io.TFRecordWriter(str(draft.absolute())) as writer:
                     for row, (id, image) in enumerate(zip(ids, images, strict=True)):
@@ -265,23 +283,30 @@ class _Folder:
             shard.name = f"{self._prefix}{number:02d}-{len(shard.ids)}.tfrec"
             shard.places, shard.crc32 = np.array(places, "int64").reshape(-1, 3), _crc32(draft)
             # The journal comes first, so that there is never a shard that the next run cannot call its own.
-            RecordIndex(self._preprocessing, [shard]).save(self._journal / f"{shard.name}.json")
+            RecordIndex(self._preprocessing, [shard]).save(self._draft / f"{shard.name}.json")
             self._known.append(shard)
             if shard.ids:
-                with atomic(self.path / shard.name) as place:
-                    draft.replace(place)
+                with draft.open("rb+") as written:
+                    os.fsync(written.fileno())
+                draft.replace(self._draft / shard.name)
+                self._drafted.add(shard.name)
         return shard
 
     def finish(self, table: Table, shards: list[Shard]) -> None:
+        save_table(table, self._draft / TABLE)
+        RecordIndex(self._preprocessing, shards).save(self._draft / MANIFEST)
         with explaining_write_errors(self.path):
-            self._journal.mkdir(exist_ok=True)
+            (self.path / UNFINISHED).mkdir(exist_ok=True)
             for name in {shard.name for shard in self._known} - {shard.name for shard in shards}:
                 (self.path / name).unlink(missing_ok=True)
-            save_table(table, self.path / TABLE)
-            RecordIndex(self._preprocessing, shards).save(self.path / MANIFEST)
-            for entry in self._journal.iterdir():
-                entry.unlink()
-            self._journal.rmdir()
+            for name in (*sorted(self._drafted), TABLE, MANIFEST):
+                (self._draft / name).replace(self.path / name)
+            for name in (UNFINISHED, DRAFT):
+                shutil.rmtree(self.path / name)
+
+
+def _holds(folder: Path, shard: Shard) -> bool:
+    return (folder / shard.name).is_file() and _crc32(folder / shard.name) == shard.crc32
 
 
 def _crc32(file: Path) -> int:
@@ -303,12 +328,12 @@ def integer_features(table: Table) -> dict[str, np.ndarray]:
     if "age_approx" in frame:
         ages = pd.to_numeric(frame["age_approx"], errors="coerce").to_numpy(dtype="float64", na_value=np.nan)
         features["age_approx"] = np.where(np.abs(ages) < 2**31, ages, -1)
-    if table.task is not None:
-        labels = label_matrix(table)
-        if table.task == "multilabel":
-            features |= dict(zip(table.classes, labels.T >= 0.5, strict=True))
-        else:
-            features["target"] = labels[:, 0] >= 0.5 if table.task == "binary" else labels.argmax(axis=1)
+    if table.task == "binary":
+        features["target"] = label_matrix(table)[:, 0] >= 0.5
+    elif table.task in ("multiclass", "ordinal"):
+        features["target"] = class_numbers(table)
+    elif table.task == "multilabel" and len(table.classes) <= _MOST_LABEL_FEATURES:
+        features |= dict(zip(table.classes, label_matrix(table).T >= 0.5, strict=True))
     return {name: values.astype("int64") for name, values in features.items()}
 
 

@@ -50,8 +50,24 @@ def rows_of(column: pd.Series, mask: pd.Series | np.ndarray) -> str:
     )
 
 
-def as_values(column: pd.Series, where: str, comma_is_decimal: bool) -> pd.Series:
-    """Numbers, where only their spelling kept pandas from seeing them. Other columns stay text."""
+def decimal_marks(column: pd.Series) -> str | None:
+    """The decimal marks with which all of a column's text can be numbers. None if it holds neither."""
+    cells = {cell_text(cell).strip() for cell in column.dropna().unique().tolist()}.difference(MISSING)
+    if not any("." in cell or "," in cell for cell in cells):
+        return None
+    return "".join(mark for mark in ",." if all(_fits(plain(cell), mark) for cell in cells))
+
+
+def _fits(text: str, mark: str) -> bool:
+    simple = _NUMBER.fullmatch(text) and {",": ".", ".": ","}[mark] not in text
+    return bool(simple or _GROUPED[mark].fullmatch(text))
+
+
+def as_values(column: pd.Series, where: str, decimal: str | None = None) -> pd.Series:
+    """Numbers, where only their spelling kept pandas from seeing them. Other columns stay text.
+
+    `decimal` is the file's decimal mark, if it is known. It settles a column of cells such as 1,250.
+    """
     codes, cells = pd.factorize(column)
     values = [np.nan if cell in MISSING else cell for cell in (cell_text(c).strip() for c in cells.tolist())]
     values = [unicodedata.normalize("NFC", value) if isinstance(value, str) else value for value in values]
@@ -65,9 +81,9 @@ def as_values(column: pd.Series, where: str, comma_is_decimal: bool) -> pd.Serie
     readings = [reading for mark in ",." if (reading := _read_grouped(spellings, mark)) is not None]
     if len(readings) == 2:
         example = next((value for value in spellings if "," in value), None)
-        if example is None:
+        if decimal == "." or (example is None and not decimal):
             readings.reverse()
-        elif not comma_is_decimal:
+        elif not decimal:
             warn(
                 f"{where}: the comma in {example!r} may mark decimals or thousands, so the column stays "
                 "text. Save it without thousands separators and with decimal points."

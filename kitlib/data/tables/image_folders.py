@@ -4,29 +4,49 @@ from pathlib import Path
 
 import pandas as pd
 
-from kitlib._errors import KitError, some
-from kitlib.data.ids import bare_id, has_image_extension, list_folder
+from kitlib._errors import KitError, some, warn
+from kitlib.data.ids import has_image_extension, image_stem, list_folder, walk_down
 
 
 def list_images(folder: Path, id: str, targets: list[str]) -> pd.DataFrame:
-    try:
-        files, subfolders = list_folder(folder)
-        if targets or not any(map(has_image_extension, files)):
-            files += [file for subfolder in subfolders for file in list_folder(folder, subfolder)[0]]
-    except OSError as error:
-        raise KitError(f"'{folder}' cannot be listed ({error}). Check its permissions.") from error
-    found = [bare_id(file) for file in sorted(files) if has_image_extension(file)]
+    found = [image_stem(file) for file in _image_files(folder, bool(targets))]
     if not found:
         raise KitError(
             f"'{folder}' is a folder without image files. Pass the table file, or the folder of images."
         )
-    labels, _, names = zip(*(file.rpartition("/") for file in found), strict=True)
+    names = [file.rpartition("/")[2] for file in found]
     frame = pd.DataFrame({id: names if len(set(names)) == len(names) else found})
     if targets:
-        if loose := [name for label, name in zip(labels, names, strict=True) if not label]:
+        if loose := [file for file in found if "/" not in file]:
             raise KitError(
                 f"In '{folder}', {some(loose)} lie in no class subfolder. Move them into one, or leave out "
                 "`target`."
             )
-        frame[targets[0]] = labels
+        frame[targets[0]] = labels = [file.partition("/")[0] for file in found]
+        if all(file.count("/") > 1 for file in found):
+            warn(
+                f"The classes in '{folder}' are taken to be {some(sorted(set(labels)))}, although the images "
+                "lie further down. If those are not the classes, pass the folder that holds the classes."
+            )
     return frame
+
+
+def _image_files(folder: Path, labelled: bool) -> list[str]:
+    try:
+        files, subfolders = list_folder(folder)
+        levels = list(walk_down(folder, subfolders))
+    except OSError as error:
+        raise KitError(f"'{folder}' cannot be listed ({error}). Check its permissions.") from error
+    below = [file for level, _ in levels for file in level]
+    everything = {*files, *below, *(file for _, copies in levels for file in copies)}
+    everything = set(filter(has_image_extension, everything))
+    # Beside other pictures, an array is more likely features. Beside a flat set, a subfolder holds masks.
+    pictures = {file for file in everything if not file.lower().endswith(".npy")} or everything
+    top = pictures.intersection(files)
+    kept = top if top and not labelled else top | pictures.intersection(below)
+    if left_out := sorted(everything - kept):
+        warn(
+            f"{len(left_out):,} files in '{folder}' are left out, as masks or the like that lie beside the "
+            f"images: {some(left_out)}. To use them, list their paths in a DataFrame."
+        )
+    return sorted(kept)

@@ -5,8 +5,10 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,16 +16,31 @@ import pandas as pd
 from kitlib._arguments import local_path
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
-from kitlib.data.tables.cells import MISSING, as_text, as_values
+from kitlib.data import limits
+from kitlib.data.tables.cells import MISSING, as_text, as_values, decimal_marks
 from kitlib.data.tables.table import column_key
-from kitlib.data.tables.unpacking import decode_text, read_parquet, sheets_as_csv, unpacked_bytes
+from kitlib.data.tables.unpacking import (
+    HEADER_WITHIN,
+    check_shape,
+    decode_text,
+    read_parquet,
+    sheets_as_csv,
+    unpacked_bytes,
+)
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 100
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[\da-fA-F-]{8,}(\.\w+)?")
 # From 3.1, pandas reads every float exactly, and warns about this option.
 _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 _EXACT_FLOATS = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
+
+
+class _Header(NamedTuple):
+    hits: int  # How many of the expected names it has.
+    delimiter: str
+    names: list[str]
+    lines: slice
 
 
 def read_frame(
@@ -36,7 +53,7 @@ def read_frame(
     """Read a table file. The format is told by the content.
 
     `text_columns` stay text. They and `expect` help to find the header, and are spelled in the result as
-    they are here. With neither, the first named column stays text.
+    they are here. With neither, the first named column stays text. `encoding` is that of a text file.
     """
     return read_numbered(path, text_columns=text_columns, expect=expect, encoding=encoding).reset_index(
         drop=True
@@ -53,29 +70,33 @@ def read_numbered(
         frame = read_parquet(data, path)
         return tidy_frame(frame, text_columns, expect).set_axis(np.arange(1, len(frame) + 1))
     known = {column_key(name) for name in (*text_columns, *expect)}
-    texts = (
-        sheets_as_csv(data, path) if data.startswith(b"PK\x03\x04") else [decode_text(data, path, encoding)]
-    )
+    workbook = data.startswith(b"PK\x03\x04")
+    texts = sheets_as_csv(data, path) if workbook else [decode_text(data, path, encoding)]
     del data
-    sheets = [_lines(text) for text in texts]
+    sheets = [_lines(text, path) for text in texts]
     del texts
     headers = [(header, lines) for lines in sheets if (header := _find_header(lines, known))]
     if not headers:
-        raise KitError(f"'{path}' is empty. Check the path, or save the table again.")
-    (hits, delimiter, names, start), lines = max(headers, key=lambda found: found[0][0])
-    if sum(header[0] == hits for header, _ in headers) > 1:
+        raise KitError(f"'{path}' is empty, or has no header near its top. Check the path, or save it again.")
+    header, lines = max(headers, key=lambda found: found[0].hits)
+    if sum(other.hits == header.hits for other, _ in headers) > 1:
         warn(f"'{path}' has several sheets with these columns. Only the first of them is read.")
 
-    names = _spelled(names, (*text_columns, *expect))
+    check_shape(path, columns=len(header.names))
+    names = _spelled([" ".join(name.split("\n")) for name in header.names], (*text_columns, *expect))
     if not known:
         text_columns = [name for name in names if not _UNNAMED.fullmatch(name)][:1]
-    frame = _parse(path, lines, start, delimiter, names, text_columns)
-    for position, name in enumerate(names):
-        if frame[position].dtype.kind == "O":
-            column, where = frame[position], f"'{path}', column {name!r}"
-            frame[position] = (
-                as_text(column) if name in text_columns else as_values(column, where, delimiter == ";")
-            )
+    rows = _body(path, lines, header, names)
+    _refuse_data_as_header(path, names, rows, header.delimiter, known)
+    text = [position for position, name in enumerate(names) if name in text_columns]
+    frame = _parse(path, rows, header.delimiter, len(names), text)
+    for position in text:
+        frame[position] = as_text(frame[position])
+    others = {position: f"'{path}', column {names[position]!r}" for position in frame if position not in text}
+    decimal = _read_numbers(frame, others, path, rows, None if workbook else header.delimiter)
+    for position in text:  # A regression's target is among these.
+        if decimal == "," and names[position] != text_columns[0] and decimal_marks(frame[position]) == ",.":
+            _warn_of_points(frame[position], f"'{path}', column {names[position]!r}")
     return _named(frame, names, f"'{path}'")
 
 
@@ -91,32 +112,67 @@ def tidy_frame(frame: pd.DataFrame, text_columns: Sequence[str], expect: Sequenc
     return frame
 
 
-def _lines(text: str) -> list[str]:
+def _lines(text: str, path: Path) -> list[str]:
     """Not `splitlines`, which also splits at characters that a cell may hold."""
-    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    check_shape(path, rows=text.count("\n") - 1)
+    return text.split("\n")
 
 
-def _find_header(lines: list[str], known: set[str]) -> tuple[int, str, list[str], int] | None:
-    """How many known names the header has, the delimiter, the names, and the first line after them."""
+def _first_records(lines: list[str], delimiter: str) -> Iterator[tuple[slice, list[str]]]:
+    """The lines and the cells of each record near the top that is not blank."""
+    longest = 64 * limits.MAX_COLUMNS
+    reader = csv.reader((line[:longest] + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    start = 0
+    with suppress(csv.Error):  # A huge cell. If it is a mistake, reading its row will say so.
+        for fields in reader:
+            if _filled(fields) and not lines[start].lower().startswith("sep="):
+                yield slice(start, reader.line_num), fields
+            if (start := reader.line_num) >= HEADER_WITHIN or len(fields) > limits.MAX_COLUMNS:
+                return
+
+
+def _find_header(lines: list[str], known: set[str]) -> _Header | None:
     best, found = None, None
     for delimiter in _DELIMITERS:
-        rows = []
-        for number, line in enumerate(islice(lines, _HEADER_WITHIN)):
-            fields = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-            if _filled(fields) and not line.lower().startswith("sep="):
-                rows.append((number, fields))
-        if not rows:
+        if not (rows := list(_first_records(lines, delimiter))):
             continue
         width, agree = Counter(len(fields) for _, fields in reversed(rows)).most_common(1)[0]
         full = min(width, np.median([_filled(fields) for _, fields in rows])) - 1
-        for number, fields in rows:
-            hits = len(known & {column_key(field) for field in fields})
+        for place, fields in rows:
+            hits = len(known & {column_key(field) for field in set(fields)})
             # A title has fewer cells than the rows below it, even when a spreadsheet pads it with delimiters.
             fits = len(fields) >= width - 1 and _filled(fields) >= max(full, min(2, full + 1))
-            rank = (hits, fits, width > 1, agree, -number, width)
+            rank = (hits, fits, width > 1, agree, -place.start, width)
             if best is None or rank > best:
-                best, found = rank, (hits, delimiter, fields, number + 1)
+                best, found = rank, _Header(hits, delimiter, fields, place)
     return found
+
+
+def _refuse_data_as_header(
+    path: Path, names: list[str], rows: dict[int, str], delimiter: str, known: set[str]
+) -> None:
+    """A header's names are unlike the cells below them. The expected names are judged, or else the first."""
+    below = [fields for _, fields in _first_records(list(islice(rows.values(), 50)), delimiter)]
+    judged = [position for position, name in enumerate(names) if column_key(name) in known] or [0]
+    if not all(
+        any(_alike(names[position], fields[position].strip()) for fields in below if position < len(fields))
+        for position in judged
+    ):
+        return
+    message = (
+        f"'{path}' seems to have no header: its first row ({some(names)}) looks like the rows below it. "
+        "Add a line of column names at the top, or pass pandas.read_csv(path, names=[...], dtype=str)."
+    )
+    if names != list(map(str, range(len(names)))):  # What pandas writes for columns without names.
+        raise KitError(message)
+    warn(f"{message} It is read as the header.")
+
+
+def _alike(name: str, cell: str) -> bool:
+    """The same word, the same text around other digits, or hashes of one length."""
+    hashes = len(name) == len(cell) and _HASH.fullmatch(name) and _HASH.fullmatch(cell)
+    return bool(name and (hashes or _DIGITS.sub("0", name) == _DIGITS.sub("0", cell)))
 
 
 def _filled(fields: list[str]) -> int:
@@ -156,10 +212,13 @@ def _count_cells(line: str, delimiter: str) -> int | None:
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Iterator[tuple[int, str]]:
     """The number and the text of each row that is not blank. pandas would pad a short row in silence."""
+    doubtful = []
     number, blank = start, delimiter + ' \t\n\xa0"\x1a'
     while number < len(lines):
         row, used = lines[number], 1
-        if _count_cells(row, delimiter) != width:
+        if row and _count_cells(row, delimiter) != width:
+            if '"' not in row:
+                check_shape(path, columns=row.count(delimiter))
             rest = (lines[index] + "\n" for index in range(number, len(lines)))
             reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
             try:
@@ -175,30 +234,43 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) 
                     f"{row.strip()[:80]!r}. Complete or remove the row, and quote cells that hold "
                     f"{delimiter!r}."
                 )
+            parts = [line.split(delimiter) for line in row.split("\n") if line.strip()]
+            if len(parts) > 1 and row.count('"') % 2 == 0 and all(len(part) == width for part in parts):
+                doubtful.append(f"{number + 1} to {number + used}")
+                if '"' in map(str.strip, parts[0]):
+                    raise KitError(
+                        f"'{path}', row {number + 1} has a lone quote as a cell, which makes one row of rows "
+                        f"{doubtful[-1]}. If it is a ditto mark, write the value in its place."
+                    )
         if row.lstrip(blank):
             yield number + 1, row
         number += used
+    if doubtful:
+        warn(
+            f"In '{path}', quotes make one row of lines {some(doubtful)}, although each line looks like a "
+            "row of its own. If those are stray quotes, remove them."
+        )
 
 
-def _parse(
-    path: Path, lines: list[str], start: int, delimiter: str, names: list[str], text_columns: Sequence[str]
-) -> pd.DataFrame:
-    while (
-        len(names) > 1
-        and not names[-1]
-        and start < len(lines)
-        and lines[start].count(delimiter) < len(names) - 1
-    ):
+def _body(path: Path, lines: list[str], header: _Header, names: list[str]) -> dict[int, str]:
+    start, delimiter = header.lines.stop, header.delimiter
+    cells = lines[start].count(delimiter) + 1 if start < len(lines) else len(names)
+    while len(names) > cells and not names[-1]:
         names.pop()  # Only the header ends with a delimiter.
+    check_shape(path, sum(map(bool, lines)) - 1, len(names))
     rows = dict(_rows(path, lines, start, delimiter, len(names)))
     if not rows:
         raise KitError(
             f"'{path}' has no rows below its header ({some(names)}). Check that it is the whole table."
         )
-    if repeated := [number for number, row in rows.items() if row == lines[start - 1]]:
+    header_text = "\n".join(lines[header.lines])
+    if repeated := [number for number, row in rows.items() if row == header_text]:
         raise KitError(f"'{path}', row {repeated[0]} repeats the header. Remove that row.")
-    columns = range(len(names))
-    text = [position for position in columns if names[position] in text_columns]
+    return rows
+
+
+def _parse(path: Path, rows: dict[int, str], delimiter: str, width: int, text: list[int]) -> pd.DataFrame:
+    columns = range(width)
     body = io.BytesIO()
     body.writelines(f"{row}\n".encode() for row in rows.values())
     body.seek(0)
@@ -211,7 +283,7 @@ def _parse(
             index_col=False,
             dtype=dict.fromkeys(text, object),
             keep_default_na=False,
-            na_values={position: MISSING for position in columns if position not in text},
+            na_values=dict.fromkeys(set(columns).difference(text), MISSING),
             skipinitialspace=True,
             low_memory=False,
             **_EXACT_FLOATS,
@@ -221,3 +293,44 @@ def _parse(
         raise KitError(
             f"'{path}' cannot be read as a table ({error}). Look for an unclosed quote."
         ) from error
+
+
+def _read_numbers(
+    frame: pd.DataFrame, columns: dict[int, str], path: Path, rows: dict[int, str], delimiter: str | None
+) -> str | None:
+    """Read 1.250 and 1,250 by the decimal mark that the other columns show, and return that mark.
+
+    A workbook has no delimiter, and its numbers are in no doubt.
+    """
+    marks = {one: decimal_marks(frame[one]) for one in columns if frame[one].dtype.kind == "O"}
+    commas = delimiter == ";" or "," in marks.values()
+    # pandas has taken every point for a decimal one. That is in doubt only before exactly three digits.
+    floats = [one for one in columns if frame[one].dtype.kind == "f" and frame[one].notna().any()]
+    doubted = [one for one in floats if (frame[one].round(3) == frame[one])[frame[one].notna()].all()]
+    shown = {*marks.values(), "." if len(doubted) < len(floats) else None}
+    grouped = {}
+    if delimiter and doubted and (commas or ",." in shown):
+        spelled = _parse(path, rows, delimiter, frame.shape[1], doubted)
+        points = {one: decimal_marks(spelled[one]) for one in doubted}
+        grouped = {one: spelled[one] for one in doubted if points[one] == ",."}
+        shown.update(points.values())
+    clear = shown & {",", "."} if delimiter else set()
+    decimal = min(clear) if len(clear) == 1 else None
+    for one in marks:
+        # With nothing else to go by, semicolons are there because the comma is decimal.
+        usual = delimiter == ";" and not clear and frame[one].astype(str).str.contains(",").any()
+        frame[one] = as_values(frame[one], columns[one], "," if usual else decimal)
+    for one, cells in grouped.items():
+        if decimal == "," and delimiter != ",":
+            frame[one] = as_values(cells, columns[one], decimal)
+        elif commas and decimal != ".":
+            _warn_of_points(cells, columns[one])
+    return decimal
+
+
+def _warn_of_points(cells: pd.Series, where: str) -> None:
+    if example := next((cell for cell in cells.dropna() if "." in cell), None):
+        warn(
+            f"{where}: the point in {example!r} is read as a decimal one, but may mark thousands. "
+            "If it does, save the table without thousands separators."
+        )

@@ -1,27 +1,30 @@
 """What a table file holds, whatever its wrapping: compression, text encodings, .xlsx and Parquet."""
 
-import codecs
 import csv
 import gzip
 import io
 import re
 import zipfile
 import zlib
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError, some, warn
 from kitlib._optional import require
 from kitlib.data import limits
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+HEADER_WITHIN = 100  # Rows from the top.
+# Given every encoding to choose from, the detector misreads short files. Ids and numbers look like noise to
+# it, so it judges the header alone, and leniently. What it offers still fits the whole file.
+_DETECTION = {
+    "cp_isolation": ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"],
+    "steps": 1,
+    "chunk_size": 32,
+    "threshold": 1.5,
+    "preemptive_behaviour": False,
 }
 _SAVE_AGAIN = "Save it as CSV (UTF-8), .xlsx or Parquet."
 
@@ -33,7 +36,10 @@ def unpacked_bytes(path: Path) -> bytes:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             with gzip.open(io.BytesIO(data)) as packed:
-                data = packed.read(limits.MAX_TABLE_BYTES + 1)
+                unpacked = io.BytesIO()
+                while unpacked.write(packed.read(2**24)):
+                    _check_bytes(unpacked.tell(), path)
+                data = unpacked.getvalue()
         elif data.startswith(b"PK\x03\x04"):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 _check_bytes(sum(member.file_size for member in archive.infolist()), path)
@@ -52,37 +58,71 @@ def unpacked_bytes(path: Path) -> bytes:
         ) from error
     except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
         raise KitError(f"'{path}' cannot be read ({error}). Check the path, or download it again.") from error
-    _check_bytes(len(data), path)
     return data
 
 
 def _check_bytes(size: int, path: Path) -> None:
-    if size > limits.MAX_TABLE_BYTES:
+    _check(size, limits.MAX_TABLE_BYTES, "bytes", path)
+
+
+def check_shape(path: Path, rows: int = 0, columns: int = 0) -> None:
+    _check(rows, limits.MAX_ROWS, "rows", path)
+    _check(columns, limits.MAX_COLUMNS, "columns", path)
+    _check(rows * columns, limits.MAX_TABLE_CELLS, "cells", path)
+
+
+def _check(found: int, limit: int, unit: str, path: Path) -> None:
+    if found > limit:
         raise KitError(
-            f"'{path}' holds more than {limits.MAX_TABLE_BYTES:,} bytes, the limit for a table. "
-            "Read the columns that you need with pandas, and pass the DataFrame."
+            f"'{path}' holds more than {limit:,} {unit}, the limit for a table. "
+            "Read the part that you need with pandas, and pass the DataFrame."
         )
 
 
 def decode_text(data: bytes, path: Path, encoding: str | None) -> str:
-    encodings = (
-        [encoding] if encoding else [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
-    )
-    if not encodings and b"\0" in data[:200]:
-        encodings = ["utf-16-le" if data[1:200:2].count(0) > data[0:200:2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
+    name_it = 'Name its encoding, as in read_table(..., encoding="cp1251").'
+    guess = None
+    if encoding is None:
+        detector = require("charset_normalizer", "Reading a table")
+        match = max(detector.from_bytes(data, **_DETECTION), key=_preference, default=None)
+        if match is None:
+            raise KitError(
+                f"'{path}' is not a table in UTF-8, UTF-16 or Windows-1252. {name_it} Or: {_SAVE_AGAIN}"
+            )
+        text = str(match)
+        if not match.bom and "utf_8" not in match.could_be_from_charset:
+            guess = match.encoding
+    else:
         try:
             text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise KitError(f"'{path}' is not a table in UTF-8, UTF-16 or Windows-1252, or is damaged. {_SAVE_AGAIN}")
+        except (LookupError, TypeError, UnicodeError) as error:
+            raise KitError(
+                f"'{path}' cannot be read with encoding={encoding!r} ({error}). {name_it}"
+            ) from error
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise KitError(
+            f"'{path}' is not a table, or is damaged: line {line} holds a NUL character. {_SAVE_AGAIN}"
+        )
+    if guess:
+        warn(
+            f"'{path}' is not UTF-8 and does not state its encoding, so it is read as {guess}, which is a "
+            f"guess. Confirm it with read_table(..., encoding={guess!r}), or name another."
+        )
+    return text.removeprefix("\ufeff")
+
+
+def _preference(match: Any) -> tuple[bool, ...]:
+    """The detector's own first choice would take sound UTF-8 with a '€' for Windows-1252."""
+    return match.bom, "utf_8" in match.could_be_from_charset, "cp1252" in match.could_be_from_charset
 
 
 def read_parquet(data: bytes, path: Path) -> pd.DataFrame:
-    require("pyarrow", "Reading Parquet")
+    parquet = require("pyarrow.parquet", "Reading Parquet")
     try:
+        stated = parquet.read_metadata(io.BytesIO(data))
+        check_shape(path, stated.num_rows, stated.num_columns)
+        _check_bytes(sum(stated.row_group(n).total_byte_size for n in range(stated.num_row_groups)), path)
         return pd.read_parquet(io.BytesIO(data))
     except (OSError, ValueError) as error:
         raise KitError(f"'{path}' is a damaged Parquet file ({error}). Download or save it again.") from error
@@ -91,19 +131,32 @@ def read_parquet(data: bytes, path: Path) -> pd.DataFrame:
 def sheets_as_csv(data: bytes, path: Path) -> list[str]:
     """Each visible sheet as CSV text, so that spreadsheets take the same road as text files."""
     openpyxl = require("openpyxl", "Reading .xlsx")
-    texts = []
     try:
-        for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
-            if sheet.sheet_state == "visible":
-                sheet.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
-                rows = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
-                width = max(map(len, rows), default=0)
-                text = io.StringIO()
-                csv.writer(text).writerows(row + [""] * (width - len(row)) for row in rows)
-                texts.append(text.getvalue())
+        sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
+        return [_sheet_as_csv(sheet, path) for sheet in sheets if sheet.sheet_state == "visible"]
+    except (KitError, MemoryError):
+        raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
         raise KitError(f"'{path}' cannot be read as a workbook ({error}). {_SAVE_AGAIN}") from error
-    return texts
+
+
+def _sheet_as_csv(sheet: Any, path: Path) -> str:
+    """Only the columns that are filled near the top, where the header is: a far cell then costs nothing."""
+    sheet.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
+    top = islice(sheet.iter_rows(values_only=True), HEADER_WITHIN)
+    used = sorted({column for row in top for column, value in enumerate(row) if value is not None})
+    if not used:
+        return ""
+    text, previous, filled = io.StringIO(), None, 0
+    writer = csv.writer(text, lineterminator="\n")
+    for number, row in enumerate(sheet.iter_rows(max_col=used[-1] + 1), 1):
+        # openpyxl gives one and the same object for every row that the file leaves out.
+        writer.writerow(() if row is previous else [_shown(row[column]) for column in used])
+        filled, previous = filled + (row is not previous), row
+        check_shape(path, filled, len(used))
+        _check(number, limits.MAX_ROWS, "rows", path)
+        _check_bytes(text.tell(), path)
+    return text.getvalue().rstrip("\n")
 
 
 def _shown(cell: Any) -> str:

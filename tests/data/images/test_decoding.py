@@ -2,15 +2,23 @@ import io
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from kitlib import KitError
+from kitlib import KitError, open_records
 from kitlib.data import limits
-from kitlib.data.images.decoding import Preprocessing, decode_image, encode_image, resize_image
-from tests.data.pictures import encoded
+from kitlib.data.images.decoding import (
+    Preprocessing,
+    decode_image,
+    decodes_differently,
+    encode_image,
+    resize_image,
+)
+from kitlib.data.records.records import stored_images
+from tests.data.pictures import dicom_file, encoded
 
 COLOURS = np.array([[(200, 40, 40), (40, 200, 40)], [(40, 40, 200), (220, 180, 150)]], "uint8")
 SCENE = COLOURS.repeat(32, axis=0).repeat(48, axis=1)
@@ -57,8 +65,26 @@ def flat(value, dtype="uint8"):
     return np.full((16, 16, *np.shape(value)), value, dtype)
 
 
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def tiff(array, **options):
+    file = io.BytesIO()
+    pytest.importorskip("tifffile").imwrite(file, array, **options)
+    return file.getvalue()
+
+
 MODES = {
     "BMP": (lambda: encoded(SCENE, "BMP"), COLOURS),
+    "GIF": (lambda: encoded(SCENE, "GIF"), COLOURS),
+    "TGA": (lambda: encoded(SCENE, "TGA"), COLOURS),
+    "16-bit PGM": (lambda: b"P5 16 16 4095 " + flat(1445, ">u2").tobytes(), 90),
+    "npy": (lambda: npy(SCENE), COLOURS),
+    "npy of floats, channels first": (lambda: npy(SCENE.transpose(2, 0, 1) / 255), COLOURS),
+    "npy in Fortran order, 16 bits": (lambda: npy(np.asfortranarray(SCENE.astype(">u2") * 257)), COLOURS),
     "grey": (lambda: encoded(flat(90), "JPEG"), 90),
     "CMYK JPEG": (lambda: encoded(Image.fromarray(SCENE).convert("CMYK"), "JPEG"), COLOURS),
     "CMYK TIFF": (lambda: encoded(Image.fromarray(SCENE).convert("CMYK"), "TIFF"), COLOURS),
@@ -96,26 +122,6 @@ def test_crop_squash_and_pad(format):
     assert (squash[:, 4::8] == [50, 150, 250]).all()
     assert (pad[8:16, 4::8] == [50, 150, 250]).all()
     assert not pad[:8].any() and not pad[16:].any()
-
-
-def dicom_file(pixels, photometric, bits=8, jpeg=False, **elements):
-    pydicom = pytest.importorskip("pydicom")
-    dicom = pydicom.Dataset()
-    dicom.SOPClassUID, dicom.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
-    dicom.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else photometric, bits)
-    dicom.PhotometricInterpretation = photometric
-    if jpeg:
-        dicom.file_meta.TransferSyntaxUID = pydicom.uid.JPEGBaseline8Bit
-        dicom.PixelData = pydicom.encaps.encapsulate(
-            [encoded(pixels, "JPEG", quality=95, subsampling="4:2:2")]
-        )
-    elif photometric == "YBR_FULL_422":
-        y, cb, cr = np.asarray(Image.fromarray(pixels).convert("YCbCr")).reshape(-1, 3).T
-        dicom.PixelData = np.column_stack([y[::2], y[1::2], cb[::2], cr[::2]]).tobytes()
-    dicom.update(elements)
-    file = io.BytesIO()
-    dicom.save_as(file, enforce_file_format=True)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -162,6 +168,12 @@ def png_claiming(side):
         (encoded(SCENE, "JPEG")[:-60], "truncated"),
         (encoded(SCENE)[:-60], "truncated"),
         (encoded(flat(70_000, "int32"), "TIFF"), "no known white level"),
+        (npy(SCENE)[:-9], "truncated"),
+        (npy(np.zeros(9)), "not a picture"),
+        (npy(np.full((4, 4), None)), "not a picture"),
+        (npy(flat(np.nan, "float32")), "NaN"),
+        (encoded(SCENE, "EPS"), "PostScript"),
+        (encoded(flat(9), "TIFF", save_all=True, append_images=[Image.fromarray(flat(7))]), "2 pages"),
         (png_claiming(13_000), f"over the limit of {limits.MAX_PIXELS:,} pixels"),
         (png_claiming(100_000), f"over the limit of {limits.MAX_PIXELS:,} pixels"),
     ],
@@ -211,3 +223,69 @@ def test_the_reduced_decode_is_faithful_to_a_full_decode_and_area_resize(size, r
         ours = np.asarray(resize_image(file.read_bytes(), Preprocessing(size)))
         psnr.append(cv2.PSNR(ours, cv2.cvtColor(area, cv2.COLOR_BGR2RGB)))
     assert np.median(psnr) >= 45
+
+
+DEEP = SCENE.astype("uint16") * 257
+PLANES = {"photometric": "rgb", "planarconfig": "separate"}
+CORRECTED = {
+    "10-bit PNG": (lambda: encoded(flat(800, "uint16")), 199),
+    "12-bit TIFF": (lambda: encoded(flat(3200, "uint16"), "TIFF"), 199),
+    "10-bit DICOM": (lambda: dicom_file(flat(800, "uint16"), "MONOCHROME2", 16), 199),
+    "10-bit colour PNG": (
+        lambda: pytest.importorskip("cv2").imencode(".png", DEEP[..., ::-1] >> 6)[1].tobytes(),
+        COLOURS,
+    ),
+    "10-bit colour TIFF": (lambda: tiff(DEEP >> 6, photometric="rgb", compression="zlib"), COLOURS),
+    "10-bit planes": (lambda: tiff(DEEP.transpose(2, 0, 1) >> 6, **PLANES), COLOURS),
+    "planes": (lambda: tiff(DEEP.transpose(2, 0, 1) & 0xFF00, **PLANES), COLOURS),
+    "big-endian planes": (lambda: tiff(DEEP.transpose(2, 0, 1) & 0xFF00, byteorder=">", **PLANES), COLOURS),
+    "zero is white": (lambda: tiff(flat(90 * 257, "uint16"), photometric="miniswhite"), 165),
+    "ImageJ": (lambda: tiff(DEEP.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"}), COLOURS),
+}
+
+
+@pytest.mark.parametrize("kind", CORRECTED)
+def test_scientific_images_are_right_and_known_to_have_changed(kind):
+    make, colours = CORRECTED[kind]
+    assert_shows(make(), colours)
+    assert decodes_differently(make())
+
+
+def test_compressed_planes_were_always_right():
+    data = tiff(DEEP.transpose(2, 0, 1), compression="zlib", **PLANES)
+    assert_shows(data, COLOURS)
+    assert not decodes_differently(data)
+
+
+def test_ordinary_files_have_not_changed():
+    assert [mode for mode, (make, _) in MODES.items() if decodes_differently(make())] == []
+    assert Preprocessing(**{"size": 8, "fit": "crop", "quality": 94}).decoder == 1
+
+
+def test_the_releases_records_hold_the_bytes_that_are_written_today():
+    release = Path(__file__).parents[2] / "compatibility/release_1"
+    images = stored_images(open_records(release / "records/test"))
+    files = [(release / f"data/jpeg/test/{id}.jpg").read_bytes() for id in images.ids]
+    assert [encode_image(data, images.preprocessing) for data in files] == images.read(range(len(files)))
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("preprocess", [None, ImageOps.exif_transpose])
+def test_each_fit_into_a_shape_that_is_not_square(orientation, preprocess):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(STORED[orientation], "JPEG", exif=exif, quality=100, subsampling=0)
+    scene = Image.fromarray(SCENE)
+    expected = {
+        "crop": scene.resize((16, 32), box=(32, 0, 64, 64)),
+        "squash": scene.resize((16, 32)),
+        "pad": ImageOps.expand(scene.resize((16, 11)), (0, 10, 0, 11)),
+    }
+    for fit, picture in expected.items():
+        assert difference(resize_image(data, Preprocessing([32, 16], fit), preprocess), picture).mean() < 2
+
+
+@pytest.mark.parametrize("size", [0, (8,), (8, 8, 3), (8, 4097), "88", 8.0, None])
+def test_a_bad_size_shows_both_forms(size):
+    with pytest.raises(KitError, match=r"from 1 to 4096, or two as \(height, width\)"):
+        Preprocessing(size)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kitlib import KitError, read_table
+from kitlib import KitError, KitWarning, read_table
 from kitlib.data import limits
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.images.sources import open_images
@@ -136,3 +136,36 @@ def test_isic_2024s_hdf5(real_data):
     with open_images(path, table) as source, h5py.File(path, locking=False) as file:
         assert [source.read(id) for id in table.ids] == [bytes(file[id][()]) for id in table.ids]
         assert decode_image(source.read("ISIC_0015657")).size == (141, 141)
+
+
+def test_images_further_down_and_in_a_list_of_parts(tmp_path):
+    files = {
+        "1/images/a.jpg": b"a",
+        "2/images/b.jpg": b"b",
+        "2/images/masks/b.png": b"",
+        "2/images/masks/c.png": b"",
+    }
+    folder(tmp_path, files)
+    (tmp_path / "1/images/up").symlink_to(tmp_path / "1")
+    assert read(tmp_path, list("abc")) == [b"a", b"b", "missing"]
+    parts = [tmp_path / "1/images", tmp_path / "2/images", archive(tmp_path / "3.zip", {"d.jpg": b"d"})]
+    assert read(parts, list("abcd")) == [b"a", b"b", "missing", b"d"]
+    assert read((parts, "file"), ["x"], file=["b.jpg"]) == [b"b"]
+    assert read([*parts, folder(tmp_path / "4", {"a.jpg": b"other"})], ["a"])[0].startswith("ambiguous")
+
+
+@pytest.mark.filterwarnings("error::kitlib.KitWarning")
+def test_a_folders_table_has_every_image_and_each_is_found(tmp_path):
+    files = {"no/a.jfif": b"a", "no/patient/b.gif": b"b", "yes/c.jpe": b"c", "yes/p/visit/d.jpg": b"d"}
+    table = read_table(folder(tmp_path, files), "id", "y")
+    assert table.frame.to_dict("list") == {"id": list("abcd"), "y": [0, 0, 1, 1]}
+    assert read(tmp_path, table.ids) == list(files.values())
+    folder(tmp_path, {"no/masks/a.png": b"", "yes/features.npy": b""})
+    with pytest.warns(KitWarning, match=r"2 files .* left out.*no/masks/a\.png, yes/features\.npy"):
+        assert read_table(tmp_path, "id", "y").ids.tolist() == list("abcd")
+
+
+def test_folders_above_the_classes_are_named(tmp_path):
+    folder(tmp_path, {f"{part}/cat/{part}.npy": b"" for part in ("test", "train", "val")})
+    with pytest.warns(KitWarning, match="taken to be test, train, val"):
+        assert len(read_table(tmp_path, "id", "y")) == 3

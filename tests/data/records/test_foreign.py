@@ -1,6 +1,7 @@
 """Records in the layouts that competitors publish, written here with plain TensorFlow."""
 
 import io
+import re
 import struct
 
 import numpy as np
@@ -13,7 +14,7 @@ from kitlib._optional import tensorflow
 from kitlib.data import limits
 from kitlib.data.records.records import stored_images
 from kitlib.data.tables.table import group_keys, label_matrix
-from tests.data.pictures import numbered, numbers_by_id
+from tests.data.pictures import encoded, numbered, numbers_by_id
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 
@@ -26,8 +27,8 @@ def write(file, rows, compression=""):
             example = tf.train.Example()
             for name, value in row.items():
                 feature = example.features.feature[name]
-                if isinstance(value, int):
-                    feature.int64_list.value.append(value)
+                if isinstance(value, int | list):
+                    feature.int64_list.value.extend(np.ravel(value).tolist())
                 else:
                     feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)
             writer.write(example.SerializeToString())
@@ -55,7 +56,7 @@ def table_of(numbers):
 
 @pytest.mark.parametrize(
     ("suffix", "compression", "format"),
-    [("", "", "JPEG"), ("", "", "PNG"), ("", "GZIP", "JPEG"), (".gz", "GZIP", "PNG")],
+    [("", "", "JPEG"), ("", "", "PNG"), ("", "GZIP", "JPEG"), (".gz", "GZIP", "PNG"), ("", "ZLIB", "JPEG")],
 )
 def test_melanoma_records_without_a_table(suffix, compression, format, tmp_path):
     write(tmp_path / f"train00-4.tfrec{suffix}", melanoma([3, 1, 0, 2], format=format), compression)
@@ -185,6 +186,7 @@ def test_the_real_cifar_file(real_data):
         ("", lambda data: b"<html>Sign in to download</html>", "record 1"),
         ("", lambda data: struct.pack("<Q", 2**40) + data[8:], f"the limit is {limits.MAX_RECORD_BYTES:,}"),
         ("GZIP", lambda data: data[:-30], "record"),
+        ("ZLIB", lambda data: data[:-3], "truncated"),
     ],
 )
 def test_a_damaged_record_names_its_file(compression, damage, message, tmp_path):
@@ -208,6 +210,12 @@ def test_a_record_over_the_limit_is_refused(compression, tmp_path, monkeypatch):
         ([], "no records in"),
         ([{"id": "a", "photo": numbered(0)}], "no feature 'image'.*It has: id, photo"),
         ([{"id": "a", "image": bytes(192)}], "not raw pixels"),
+        ([*melanoma([0]), *melanoma([1], image=bytes(192))], "record 2 .*not raw pixels"),
+        ([*melanoma([0]), *melanoma([1], format="TIFF")], "record 2 holds a TIFF image"),
+        (
+            [*melanoma([0]), *melanoma([1], image=numbered(1, "JPEG", 200)[:-200])],
+            "record 2 holds a damaged JPEG",
+        ),
     ],
 )
 def test_records_without_image_files_are_refused(rows, message, tmp_path):
@@ -221,3 +229,80 @@ def test_a_source_without_records_says_what_is_there(tmp_path):
         open_records(tmp_path)
     with pytest.raises(KitError, match="No file matches"):
         open_records(tmp_path / "train*.tfrec")
+
+
+def labelled(labels, **more):
+    return [
+        {"image": numbered(n % 64), "id": f"a{n}", "class": label}
+        | {name: one[n] for name, one in more.items()}
+        for n, label in enumerate(labels)
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["set-train.tfrecord-00007", "train-00000-of-00001", "train.record", "train-3.tfrecords", "a.tfr"]
+)
+def test_other_tools_file_names(name, tmp_path):
+    write(tmp_path / name, melanoma(range(2)))
+    (tmp_path / f"{name}.idx").write_text("0 100")
+    assert numbers_by_id(open_records(tmp_path)) == named(range(2))
+
+
+def test_the_pattern_advised_for_mixed_sets_opens_one(tmp_path):
+    for number, split in enumerate(["Test", "Train"]):
+        write(tmp_path / f"a [1]/set-{split}.tfrecord-00000-of-00001", melanoma([number]))
+    with pytest.raises(KitError) as error:
+        open_records(tmp_path / "a [1]")
+    assert numbers_by_id(open_records(re.search("such as '(.*?)'", str(error.value))[1])) == named([1])
+
+
+def test_file_names_that_each_class_reuses_are_no_ids(tmp_path):
+    rows = [{"image": numbered(n), "image/filename": f"{n // 3}.jpg", "label": n % 3} for n in range(6)]
+    assert numbers_by_id(open_records(write(tmp_path / "a.tfrec", rows))) == {f"a-{n}": n for n in range(6)}
+
+
+def test_all_104_classes_of_flowers(tmp_path):
+    labels = np.random.default_rng(0).permutation(104).tolist()
+    table = open_records(write(tmp_path / "00-224x224-104.tfrec", labelled(labels))).table
+    assert (table.classes, label_matrix(table).argmax(axis=1).tolist()) == (
+        tuple(map(str, range(104))),
+        labels,
+    )
+
+
+@pytest.mark.parametrize(
+    ("vectors", "task"),
+    [
+        (np.eye(4, dtype=int)[[2, 0, 3, 1]].tolist(), "multiclass"),
+        ([[1, 1], [0, 0], [0, 1], [1, 0]], "multilabel"),
+    ],
+)
+def test_a_vector_is_the_label_and_not_a_flag_beside_it(vectors, task, tmp_path):
+    table = open_records(write(tmp_path / "a.tfrec", labelled(vectors, flipped=[0, 0, 1, 1]))).table
+    assert (table.task, label_matrix(table).tolist()) == (task, vectors)
+    with pytest.raises(KitError, match=r"not 0/1 vectors.*table="):
+        open_records(write(tmp_path / "a.tfrec", labelled([[3, 7], [1]])))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message", "labels"),
+    [
+        (labelled([1, 2]), "2 as the positive one", [[0], [1]]),
+        (labelled([0, 2]), "part of the classes 0 to 2", [[1, 0, 0], [0, 0, 1]]),
+        (labelled([0, 1], label=[1, 0]), "'class' is taken as the label, and not 'label'", [[0], [1]]),
+        ([{"image": numbered(n), "flipped": n} for n in range(2)], "flipped are taken as labels", [[0], [1]]),
+    ],
+)
+def test_guessed_labels_warn(rows, message, labels, tmp_path):
+    with pytest.warns(KitWarning, match=f"{message}.*table="):
+        assert label_matrix(open_records(write(tmp_path / "a.tfrec", rows)).table).tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("shapes", "size", "fit"),
+    [([(8, 8)] * 3, 8, "crop"), ([(8, 12)] * 3, (8, 12), "squash"), ([(8, 8), (8, 8), (8, 20)], 8, "squash")],
+)
+def test_files_are_fitted_as_training_sees_the_records(shapes, size, fit, tmp_path):
+    rows = [{"image": encoded(np.zeros(shape, "uint8"))} for shape in shapes]
+    found = stored_images(open_records(write(tmp_path / "a.tfrec", rows))).preprocessing
+    assert (found.size, found.fit) == (size, fit)

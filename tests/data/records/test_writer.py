@@ -1,5 +1,7 @@
+import io
 import json
 import re
+import resource
 import shutil
 import zipfile
 from pathlib import Path
@@ -7,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from kitlib import KitError, KitWarning, make_folds, open_records, read_table, write_records
+from kitlib._files import lock
 from kitlib._optional import tensorflow
 from kitlib.data.records import writer
 from kitlib.data.records.records import stored_images
-from tests.data.pictures import number_in, numbered, numbered_set, numbers_by_id
+from tests.data.pictures import encoded, number_in, numbered, numbered_set, numbers_by_id
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 
@@ -56,7 +60,7 @@ def encodings(monkeypatch):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != ".lock"}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -170,8 +174,10 @@ def test_an_interrupted_write_never_opens_and_resumes_to_the_same_files(stop_aft
     assert contents(out) == contents(out.with_name("unbroken"))
 
 
-@pytest.mark.parametrize("renames", range(11))
-def test_a_rewrite_stopped_at_any_rename_never_opens_and_can_be_finished(renames, write, out, monkeypatch):
+@pytest.mark.parametrize("renames", range(13))
+def test_a_rewrite_stopped_at_any_rename_is_never_a_mixture_and_can_be_finished(
+    renames, write, out, monkeypatch
+):
     write(size=4, shard_size=6)
     remaining = iter(range(renames))
 
@@ -184,8 +190,12 @@ def test_a_rewrite_stopped_at_any_rename_never_opens_and_can_be_finished(renames
         patch.setattr(Path, "replace", replace)
         with pytest.raises(KeyboardInterrupt):
             write()
-    with pytest.raises(KitError, match="incomplete"):
-        open_records(out)
+    if renames < 8:  # Everything that takes time or space comes before the last five.
+        earlier = open_records(out)
+        assert (numbers_by_id(earlier), stored_images(earlier).preprocessing.size) == (ALL, 4)
+    else:
+        with pytest.raises(KitError, match="incomplete"):
+            open_records(out)
     write()
     write(out=out.with_name("unbroken"))
     assert contents(out) == contents(out.with_name("unbroken"))
@@ -295,3 +305,73 @@ def test_a_table_whose_ids_were_moved_in_place_is_noticed(write):
     records.table.frame["id"] = records.ids[::-1]
     with pytest.raises(KitError, match="no longer match the images"):
         records.table  # noqa: B018
+
+
+def test_a_failed_rewrite_leaves_the_earlier_records(write, out, tmp_path):
+    write()
+    most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (8, 16):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, most[1]))
+        try:
+            with pytest.raises(KitError, match=r"disk is full|could not be written"):
+                write(size=size)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, most)
+        assert numbers_by_id(open_records(out)) == ALL
+    (tmp_path / "images/img01.png").unlink()
+    with pytest.raises(KitError, match="1 of 12"):
+        write(size=16)
+    assert numbers_by_id(open_records(out)) == ALL
+
+
+def test_a_second_writer_is_refused(write, out):
+    with lock(out), pytest.raises(KitError, match="Another running process"):
+        write()
+    assert contents(out) == {}
+    assert numbers_by_id(write()) == ALL
+
+
+def test_preprocess_and_a_shape_are_stored_and_told_apart(write, out):
+    def brighter(by):
+        return lambda image: image.point(lambda value: value + 4 * by)
+
+    for by in (1, 2):
+        write(size=(16, 8), preprocess=brighter(by))
+        records = open_records(out)
+        assert numbers_by_id(records) == {id: number + by for id, number in ALL.items()}
+    images = stored_images(records)
+    assert Image.open(io.BytesIO(images.read([0])[0])).size == (8, 16)
+    assert (images.preprocessing.size, images.preprocessing.preprocess[:9]) == ((16, 8), "<lambda>:")
+    assert "at 16 × 8 px" in repr(records)
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "message"),
+    [
+        (np.asarray, "returned a ndarray"),
+        (lambda image: image[:4], r"image of img\d+.*raised TypeError"),
+        (lambda image: image.crop((0, 0, 0, 4)), "an empty image"),
+        ("crop", "is not a function"),
+    ],
+)
+def test_a_mistake_in_preprocess_is_no_bad_image(preprocess, message, write):
+    with pytest.raises(KitError, match=f"{message}.*must take a Pillow image and return one"):
+        write(preprocess=preprocess, on_bad="skip")
+
+
+def test_a_guessed_depth_warns_and_bits_settles_it(write, tmp_path):
+    for id, number in ALL.items():
+        (tmp_path / f"images/{id}.png").write_bytes(encoded(np.full((8, 8), 64 * number, "uint16")))
+    with pytest.warns(KitWarning, match="11 16-bit images use only 8, 10 bits.*bits=10") as caught:
+        assert numbers_by_id(write())["img10"] == 40
+    assert len(caught) == 1
+    assert numbers_by_id(write(bits=12)) == ALL
+
+
+@pytest.mark.parametrize(
+    ("task", "stored"), [("multiclass", [0, 1, 2]), ("ordinal", [0, 1, 2]), ("regression", [])]
+)
+def test_the_target_feature_of_each_task(task, stored, table, write):
+    table = read_table(table.frame.assign(y=[10, 20, 40] * 4), "id", "y", task=task)
+    assert list(writer.integer_features(table).get("target", [])[:3]) == stored
+    assert write(table=table).table.task == task

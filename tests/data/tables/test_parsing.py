@@ -4,6 +4,7 @@ import io
 import unicodedata
 import warnings
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -77,8 +78,6 @@ FORMS = {
     "all quoted": lambda: as_csv(quoting=csv.QUOTE_ALL),
     "BOM": lambda: TEXT.encode("utf-8-sig"),
     "UTF-16": lambda: as_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
-    "UTF-16 big-endian without BOM": lambda: TEXT.encode("utf-16-be"),
-    "Windows-1252": lambda: TEXT.encode("cp1252"),
     "separate accents": lambda: unicodedata.normalize("NFD", TEXT),
     "CRLF": lambda: TEXT.replace("\n", "\r\n"),
     "CR": lambda: TEXT.replace("\n", "\r"),
@@ -187,6 +186,8 @@ def test_a_word_among_numbers_is_named(saved):
         ("id,site,y\na,back,0\nb,palms, soles,1\n", "row 3 has 4 cells where the header has 3"),
         ('id,size,y\na,2,0\nb,5" by,3",1\n', "row 3 has 4 cells where the header has 3"),
         ('id,y\na,1\nb,"0\nc,1\n', "unclosed quote"),
+        ('id,site,y\na,torso,0\nb,",1\nc,head,1\nd,",0\n', "row 3 has a lone quote.*rows 3 to 5"),
+        (b"id,y\na1\0,0\nb,1\nc,1\n", "line 2 holds a NUL"),
         ("id,y\na,1\nid,y\nb,0\n", "row 3 repeats the header"),
         ("Title\n\nid,y\na,1\n\nb,\n", "label is missing in row 6"),
         ("id,y\na,1\n,0\n", "id 'id' is missing in row 3"),
@@ -226,3 +227,95 @@ def test_the_isic_2024_metadata(real_data):
         45,
         22.80433,
     ]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf_16_be", "utf_16_le"])
+def test_a_guessed_encoding_is_named_and_can_be_confirmed(encoding, saved):
+    file = saved(TEXT.encode(encoding))
+    with pytest.warns(KitWarning, match=f"encoding='{encoding}'"):
+        guessed = read_table(file, "image_name").frame
+    for frame in (guessed, read_table(file, "image_name", encoding=encoding).frame):
+        pd.testing.assert_frame_equal(frame, CLEAN, check_dtype=False)
+
+
+def test_any_other_encoding_can_be_named(saved):
+    file = saved("id,site\na,спина\n".encode("cp1251"))
+    assert read_frame(file, encoding="cp1251")["site"].tolist() == ["спина"]
+    for wrong in ("utf-8", "latin-99", 8):
+        with pytest.raises(KitError, match=f"cannot be read with encoding={wrong!r}"):
+            read_frame(file, encoding=wrong)
+
+
+def test_a_wrapped_header_cell_reads_as_in_a_workbook(saved):
+    frame = pd.DataFrame({"id": list("abc"), "age\n(years)": 45, "y": [0, 1, 0]})
+    for content in (as_csv(frame), as_csv(frame, sep=";"), as_xlsx(frame)):
+        assert read_table(saved(content), "id", "y").frame.columns.tolist() == ["id", "age (years)", "y"]
+
+
+def test_the_other_columns_settle_what_a_mark_before_three_digits_means(saved):
+    assert read_frame(saved("id;a;b\nx;1.250;2,5\ny;980;3\nz;12.400;\n"))["a"].tolist() == [1250, 980, 12400]
+    assert read_frame(saved("id;a;b\nx;1.250;2.5\ny;980;3\n"))["a"].tolist() == [1.25, 980]
+    assert read_frame(saved("id;a;b\nx;1,250;2.5\ny;980;3\n"))["a"].tolist() == [1250, 980]
+    assert read_frame(saved("id,a\nx,1.250\ny,980\n"))["a"].tolist() == [1.25, 980]
+    with pytest.warns(KitWarning, match=r"'1\.250' is read as a decimal one, but may mark thousands"):
+        assert read_frame(saved("id;a\nx;1.250\ny;980\n"))["a"].tolist() == [1.25, 980]
+    with pytest.warns(KitWarning, match="column 'a'.*may mark thousands"):
+        read_table(saved("id;a;b\nx;1.250;2,5\ny;980;3\n"), "id", "a", task="regression")
+    sheet = as_xlsx(pd.DataFrame({"id": ["x"], "a": [1.125], "b": ["2,5"]}))
+    assert read_frame(saved(sheet)).loc[0].tolist() == ["x", 1.125, 2.5]
+
+
+def test_quotes_that_may_be_stray_are_named(saved):
+    with pytest.warns(KitWarning, match="one row of lines 2 to 4"):
+        read_frame(saved('id,site,y\na,"big,0\nb,head,1\nc,5",1\nd,arm,0\n'))
+
+
+@pytest.mark.parametrize(
+    "ids", [["IMG_07", "IMG_08", "IMG_9"], ["000c1434d8d7", "001639a390f0", "0024cdab0c1e"], ["7", "80", "9"]]
+)
+def test_a_file_without_a_header_is_refused_and_both_remedies_work(ids, saved):
+    text = "".join(
+        f"{id},{label}\n" for id, label in zip(ids, ["benign", "malignant", "benign"], strict=True)
+    )
+    file = saved(text)
+    for names in (("id", "y"), (ids[0], "benign")):
+        with pytest.raises(KitError, match="seems to have no header"):
+            read_table(file, *names)
+    assert read_table(pd.read_csv(file, names=["id", "y"], dtype=str), "id", "y").ids.tolist() == ids
+    assert read_table(saved(f"id,y\n{text}"), "id", "y").ids.tolist() == ids
+
+
+def test_columns_named_by_numbers_are_a_header(saved):
+    assert read_frame(saved("id,0,1\n7,0,1\n8,1,0\n")).shape == (2, 3)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_a_random_table_saved_in_a_random_way_reads_the_same(seed, saved):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    count, encoding = pick(2, 5, 40), pick("utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+    words = ["tête", "€5 off", "µm ±2°", "a, b", "a;b", "x|y", '5" wide', "=A1", "one\n\ntwo three", "Ærø"]
+    words += ["猫", "кот", "😀"] * (encoding != "cp1252")
+    name = pick("00{}", "{}e5", "ISIC_{}", "{:032x}", "1.2.{}", "é {}")
+    frame = pd.DataFrame(
+        {
+            "id": [name.format(number) for number in rng.choice(10**9, count, replace=False)],
+            "number": (rng.normal(size=count) * 10.0 ** rng.integers(-6, 9)),
+            "rounded": np.where(rng.random(count) < 0.2, np.nan, rng.uniform(-99, 99, count).round(3)),
+            "whole": rng.integers(-5, 10**6, count),
+            "Größe": [pick(*words) for _ in range(count)],
+        }
+    )
+    frame = frame[rng.permutation(frame.columns)]
+    sep, end = pick(",", ";", "\t", "|"), pick("\n", "\r\n")
+    options = {"quoting": pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL), "na_rep": pick("", "NA", "#N/A")}
+    text = as_csv(
+        frame, sep=sep, decimal=pick(".", ","), lineterminator=end, index=pick(True, False), **options
+    )
+    data = (pick("", end, f"Export of May{end}{end}", f"sep={sep}{end}") + text).encode(encoding)
+    with pytest.warns(KitWarning, match="cp1252") if encoding == "cp1252" else nullcontext():
+        table = read_table(saved(pick(bytes, gzip.compress)(data)), "id")
+    pd.testing.assert_frame_equal(table.frame, frame, check_dtype=False, check_exact=True)
