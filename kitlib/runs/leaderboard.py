@@ -31,6 +31,7 @@ def list_runs(folder: PathLike, metric: str | Metric | None = None) -> pd.DataFr
         try:
             run = Run(manifest.parent)
             settings[run.name] = {**run.config.to_dict(), "global_batch": run._manifest.global_batch}
+            _ = run._has_folds and run.oof  # Damaged predictions show only when they are read.
             runs.append(run)
         except Exception as error:  # Whatever is wrong with one folder, the others are still of use.
             warn(f"Leaving out '{manifest.parent.name}': {error}")

@@ -123,11 +123,10 @@ def _read_both(predictions: Any, sample: Any) -> tuple[pd.DataFrame, pd.DataFram
         raise KitError("There are no test predictions. Train with test records, or call .predict first.")
     given = _first_look(predictions, "predictions", ["pred"])
     own_id = next(iter(given.columns.difference(pred_columns_in(given), sort=False)), given.columns[0])
-    model = _first_look(sample, "sample", [column_key(own_id)])
+    model = _first_look(sample, "sample", [])
     if isinstance(sample, pd.DataFrame):
         model = sample.reset_index() if sample.shape[1] < model.shape[1] else sample
-    else:  # Its header is written back, so it is read once more with no name to respell.
-        model = peek(sample, ["pred"]) if column_key(own_id) in model else model
+    else:
         model = read_columns(sample, list(model.columns), ())
     by_key = {column_key(name): name for name in model.columns}
     shared = [name for name in given.columns if column_key(name) in by_key]
@@ -191,7 +190,7 @@ def _fill(
 ) -> list[np.ndarray]:
     """The values of each of the sample's columns. `decided` predictions are integers, and so labels."""
     task, first = _task(columns, values, facts, classes), examples.iloc[:, 0].dropna()
-    facts = facts if facts and facts["task"] == task.name else {}
+    facts = facts if facts and (facts["task"], tuple(facts["classes"])) == (task.name, task.classes) else {}
     if isinstance(task, Binary) and (classes is not None or (facts and _asks_for(task, examples, decided))):
         task, values = Multiclass(task.classes), np.hstack([1 - values, values])
     names = spelled_as(map(class_of, task.columns), list(examples))
@@ -233,7 +232,7 @@ def _task(columns: list[str], values: np.ndarray, facts: Any, classes: Sequence[
     if facts and (task := TASKS[facts["task"]](tuple(facts["classes"]))).columns == columns:
         return task
     if len(columns) == 1:
-        return Task((class_of(columns[0]),))
+        return Multilabel((class_of(columns[0]),))  # Nothing is known, so its values are written as they are.
     return (Multiclass if sums_to_one(values) else Multilabel)(tuple(map(class_of, columns)))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import spearmanr
+from sklearn.metrics import confusion_matrix
 
 import kitlib as kit
 from kitlib import plots
@@ -114,3 +115,44 @@ def test_awkward_names_are_drawn_as_they_are_and_nothing_is_clipped(plot, record
     assert Image.open(io.BytesIO(figure._repr_png_())).width == round(100 * figure.get_figwidth())
     drawn = figure.get_tightbbox()
     assert (drawn.min >= 0).all() and (drawn.max <= figure.get_size_inches()).all()
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "ordinal"])
+def test_confusion_counts_as_scikit_learn_does(task):
+    oof = (run := FakeRun("a", task=task).part(0, 1)).oof
+    if task == "multiclass":
+        chosen = oof.filter(like="pred_").idxmax(axis=1).str.removeprefix("pred_")
+    else:
+        chosen = oof.pred.round().clip(0, 4)
+    counts = confusion_matrix(oof[run.table.target], chosen)
+    figure = plots.confusion(run)
+    assert labels(figure.axes[0].texts) == [str(count) for count in counts[counts > 0]]
+    assert figure.get_suptitle() == "a, folds 0, 1"
+
+
+def test_confusion_of_several_labels_has_a_row_for_each():
+    run = FakeRun("a", task="multilabel")
+    (_, alarms), (missed, found) = confusion_matrix(run.oof.CVC, run.oof.pred_CVC > 0.5)
+    assert labels(plots.confusion(run).axes[0].texts)[3:] == [str(found), str(missed), str(alarms)]
+
+
+@pytest.mark.parametrize("task", ["regression", "ordinal"])
+def test_numbers_are_plotted_against_the_truth_and_their_worst_are_shown(task, records):
+    run = FakeRun("a", task=task)
+    y, pred = run.oof[run.table.target], run.oof.pred
+    x, drawn = plots.predicted(run).axes[0].collections[0].get_offsets().T
+    assert drawn.tolist() == pred.tolist() and np.abs(x - y).max() <= (0.2 if task == "ordinal" else 1e-5)
+    worst = (y - pred)[:60].abs().idxmax()
+    assert plots.mistakes(run, records, count=1).axes[0].get_title().startswith(run.oof.image[worst])
+    assert "(lower is better)" in plots.fold_scores(run, metric="mae").axes[0].get_xlabel()
+    assert len(plots.folds(run.table).axes) == 3
+    shown = plots.samples(kit.open_records(records.files, take(run.table, np.arange(60))), count=5).axes
+    values = [float(axis.get_title().split()[-1]) for axis in shown]
+    assert values == sorted(set(values), reverse=True)
+
+
+def test_a_plot_that_does_not_suit_the_task_names_one_that_does(runs):
+    numbers = FakeRun("a", task="regression")
+    for plot, run in ((plots.roc, numbers), (plots.confusion, numbers), (plots.predicted, runs[0])):
+        with pytest.raises(kit.KitError, match=r"Use plots\."):
+            plot(run)
