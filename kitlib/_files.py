@@ -83,7 +83,7 @@ def read_json(
     """What `parse` makes of a file that `write_json` stored, in format `version` or an older one."""
     try:
         document = json.loads(Path(path).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise KitError(f"'{path}' cannot be read ({error}). {remedy}") from error
     if not isinstance(document, dict) or document.get("format") != f"kitlib.{kind}":
         raise KitError(f"'{path}' is not a kitlib {kind} file. Check the path.")

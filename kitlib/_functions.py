@@ -1,7 +1,8 @@
-"""Recognising a user's function by what it does, in any process and under any version of Python.
+"""The user's own functions: the form that each must have, and recognising one by what it does.
 
-That is its source without comments and layout, and the values that it reads from its defaults, its closure
-and its globals. What a library defines is known by its name alone, since platforms have other versions.
+What it does, in any process and under any version of Python, is its source without comments and layout, and
+the values that it reads from its defaults, its closure and its globals. What a library defines is known by
+its name alone, since platforms have other versions.
 """
 
 import ast
@@ -10,7 +11,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
@@ -19,7 +20,64 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kitlib._errors import KitError
+
 _MUTATORS = ("append", "extend", "add", "update", "setdefault")
+# For each setting that takes a function: the numbers of arguments that it may take, and its form.
+_FORMS = {
+    "backbone": ((1, 0), "def backbone(size): return a keras.Model from images in 0-255 to features"),
+    "optimizer": ((0,), "def optimizer(): return keras.optimizers.Lion()"),
+    "schedule": ((1,), "def schedule(epoch): return 1e-3 * 0.8**epoch"),
+    "loss": ((2,), "def loss(labels, probabilities): return a JAX array with one loss per example"),
+    "augment": (
+        (2, 1),
+        "def augment(image, seed): return a uint8 image of the same shape, in TensorFlow; "
+        "or a function of the image alone, or an albumentations Compose",
+    ),
+    "callbacks": ((1,), 'def callback(row): print(row["epoch"], row["val_score"])'),
+}
+
+
+def mistake(setting: str, problem: str) -> KitError:
+    return KitError(f"Your `{setting}` {problem.rstrip('.')}. The expected form is: {_FORMS[setting][1]}")
+
+
+def comes_from(value: object, *packages: str) -> bool:
+    """Whether it is an object of one of these libraries, which need not be loaded to tell."""
+    return any(kind.__module__.partition(".")[0] in packages for kind in type(value).__mro__)
+
+
+def argument_count(setting: str, function: Any) -> int:
+    """How many arguments to call the function with. What cannot be called so is refused."""
+    if comes_from(function, "keras", "torch") and setting not in ("loss", "augment"):
+        raise mistake(setting, f"is a ready-made {type(function).__name__}, where a function is needed")
+    if not callable(function):
+        raise mistake(setting, f"is {function!r}, which is not a function")
+    counts = _FORMS[setting][0]
+    try:
+        signature = inspect.signature(function.call if comes_from(function, "keras") else function)
+    except ValueError:  # Some built-in functions state none.
+        return counts[0]
+    if comes_from(function, "keras") and setting == "augment":  # A layer's second argument is no seed.
+        return 1
+    for count in counts:
+        with suppress(TypeError):
+            signature.bind(*range(count))
+            return count
+    raise mistake(setting, f"function takes {signature}")
+
+
+@contextmanager
+def calling(setting: str, errors: Any = Exception) -> Iterator[None]:
+    """Around a call of the user's function."""
+    try:
+        yield
+    except KitError:
+        raise
+    except errors as error:
+        raise mistake(
+            setting, f"function failed with {type(error).__name__}: {str(error).strip()[-600:]}"
+        ) from error
 
 
 def function_name(function: Callable[..., Any]) -> str:

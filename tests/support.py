@@ -84,13 +84,13 @@ def head_of(run, fold=0):
     return run.model(fold).get_layer("logits").get_weights()
 
 
-def python(*arguments, offline=False, **environment):
+def python(*arguments, offline=False, timeout=None, **environment):
     """A new interpreter's output. `offline` takes its network away, where the system allows that."""
     from kitlib.runs.preflight.compiler import _without_network
 
     command = [*(_without_network() if offline else ()), sys.executable, *map(str, arguments)]
     child = subprocess.run(
-        command, env={**os.environ, **environment}, cwd=ROOT, capture_output=True, text=True
+        command, env={**os.environ, **environment}, cwd=ROOT, capture_output=True, text=True, timeout=timeout
     )
     assert child.returncode == 0, child.stdout[-2000:] + child.stderr[-4000:]
     return child.stdout

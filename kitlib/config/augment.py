@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitlib._arguments import check_choice, real_number, whole_number
-from kitlib._errors import KitError
+from kitlib._functions import mistake
 from kitlib.config.settings import Settings, restore_function
 
 
@@ -14,7 +14,8 @@ class Augment(Settings):
     """How training images are changed at random. Everything is off unless it is set.
 
     Augmentation settings:
-        flip_horizontal, flip_vertical, transpose: Do that to half of the images.
+        flip_horizontal, flip_vertical, transpose: Do that to half of the images. Images that are not square
+            are never transposed.
         rotation, shear: The standard deviation, in degrees.
         zoom: The standard deviation of the factor, for each axis.
         shift: The standard deviation, in pixels.
@@ -25,7 +26,9 @@ class Augment(Settings):
         dropout: The probability of black squares.
         dropout_holes, dropout_size: Their number, and their side as a share of the image's.
         mixup, cutmix: The α of the Beta distribution. With both, each image gets one of them.
-        function: Your own, of (image, seed) in TensorFlow. It is applied after the warp.
+        function: Your own, applied after the warp: a TensorFlow function of (image, seed) or of the image
+            alone, or an albumentations `Compose`.
+        interpolation: How the warp reads between pixels: "nearest" or "bilinear".
 
     >>> Augment.named("reference").replace(dropout=0.75).rotation
     180.0
@@ -49,6 +52,7 @@ class Augment(Settings):
     mixup: float = 0.0
     cutmix: float = 0.0
     function: Callable[..., Any] | None = None
+    interpolation: str = "nearest"
 
     def __post_init__(self) -> None:
         self._check_switches("flip_horizontal flip_vertical transpose")
@@ -56,11 +60,12 @@ class Augment(Settings):
         self._check_numbers(
             "zoom distortion saturation contrast brightness blur dropout", real_number, "[0, 1]"
         )
-        self._check_numbers("dropout_holes", whole_number, 1)
+        self._check_numbers("dropout_holes", whole_number, 1, 1000)
         self._check_numbers("dropout_size", real_number, "(0, 1)")
-        self._set("function", restore_function(self.function))
+        self._set("function", restore_function("augment", self.function))
+        check_choice("interpolation", self.interpolation, ("nearest", "bilinear"))
         if self.function is not None and not callable(self.function):
-            raise KitError(f"function={self.function!r} is not valid. Give a function of (image, seed).")
+            raise mistake("augment", f"has function={self.function!r}")
 
     @staticmethod
     def named(name: str) -> "Augment":

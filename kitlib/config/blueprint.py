@@ -1,6 +1,6 @@
 """All that is needed to build a run's model and steps again, without its data."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from kitlib.config.recipe import Config
@@ -13,6 +13,7 @@ class Blueprint:
     task: Task
     metadata_sizes: dict[str, int]
     architecture: str | None = None  # Of a backbone that its name does not describe.
+    auxiliary_sizes: dict[str, int] = field(default_factory=dict)  # Each head's classes, or 0 for a number.
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -20,10 +21,18 @@ class Blueprint:
             "targets": {"task": self.task.name, **asdict(self.task), "classes": list(self.task.classes)},
             "metadata_sizes": self.metadata_sizes,
             "architecture": self.architecture,
+            "auxiliary_sizes": self.auxiliary_sizes,
         }
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any], **more: Any) -> Self:
         targets = {**stored["targets"], "classes": tuple(stored["targets"]["classes"])}
         task = TASKS[targets.pop("task")](**targets)
-        return cls(Config(**stored["config"]), task, stored["metadata_sizes"], stored["architecture"], **more)
+        return cls(
+            Config(**stored["config"]),
+            task,
+            stored["metadata_sizes"],
+            stored["architecture"],
+            stored.get("auxiliary_sizes", {}),
+            **more,
+        )

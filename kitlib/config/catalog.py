@@ -25,10 +25,14 @@ def family(backbone: str) -> str:
     return next(family for family, names in _FAMILIES.items() if backbone in names)
 
 
-def check_size(backbone: str, size: int) -> None:
+def as_shape(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def check_size(backbone: str, size: int | tuple[int, int]) -> None:
     """Refuse images that the backbone would shrink to less than a pixel."""
     smallest = 16 if family(backbone) == "tiny" else 32
-    if size < smallest:
+    if min(as_shape(size)) < smallest:
         raise KitError(f"size={size} is too small for backbone={backbone!r}. Use {smallest} or more.")
 
 

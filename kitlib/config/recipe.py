@@ -6,18 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kitlib._arguments import check_choice, check_type, real_number, whole_number
 from kitlib._errors import KitError
 from kitlib._files import check_version
 from kitlib.config.augment import Augment
-from kitlib.config.catalog import BACKBONES, HUB, check_size, check_weights
+from kitlib.config.catalog import BACKBONES, HUB, as_shape, check_size, check_weights
 from kitlib.config.settings import Settings, restore_function
+from kitlib.data.images.decoding import image_size
 from kitlib.hardware.devices import Hardware
 from kitlib.scoring.ensemble import ENSEMBLES
 from kitlib.tasks.kinds import LOSSES
-from kitlib.tasks.metrics import METRICS
+from kitlib.tasks.metrics import Metric, as_metric
 
-_VERSION = 1
+_VERSION = 2
+_FUNCTIONS = ("backbone", "optimizer", "schedule", "loss", "augment")
+_MOST = {"batch_size": 65_536, "epochs": 100_000, "epoch_size": 50_000_000, "tta": 1000}
+Size = int | tuple[int, int]
 # docs/settings.md says where each departs from its original.
 PRESETS: dict[str, dict[str, Any]] = {
     # Chris Deotte's "Triple Stratified KFold with TFRecords".
@@ -60,8 +66,8 @@ _CHOICES: dict[str, Sequence[str]] = {
     "loss": LOSSES,
     "resample": ("down", "up"),
     "tta_views": ("flips", "augment"),
-    "metric": METRICS,
     "ensemble": ENSEMBLES,
+    "case_pool": ("mean", "max"),
 }
 
 
@@ -73,7 +79,8 @@ class Config(Settings):
         backbone: A built-in network's name, such as "efficientnet_b4", or your own function.
         weights: "auto" is ImageNet, or none for "tiny". Also "imagenet", "noisy-student",
             "hf:<owner>/<repo>", a path, an earlier run, or None.
-        size: The side of the model's input, in pixels. Records of another size are resized.
+        size: The side of the model's input in pixels, or (height, width). Records of another size are
+            resized.
         crop_from: Decode at this larger size, and crop `size` from it: at random in training, and at the
             centre in prediction.
         dropout: Dropout before the output layer.
@@ -90,7 +97,8 @@ class Config(Settings):
         seed: For the first weights, the order, augmentation and dropout.
 
     Optimizer:
-        optimizer: "adam", "adamw" or "sgd".
+        optimizer: "adam", "adamw", "sgd", or a function that gives a Keras optimizer. Its rate is set by
+            `learning_rate` and `schedule`.
         learning_rate: The literal peak. None is 1.25e-6 × the global batch.
         weight_decay: Decoupled decay of kernels and embeddings. None is 0.01 for AdamW, and none for SGD.
         momentum: For SGD.
@@ -103,7 +111,8 @@ class Config(Settings):
     Schedule and stopping:
         schedule: "cosine" is a linear warm-up and then a cosine to 0, set each step. "reference" goes from
             5e-6 to the peak, and then its distance to 1e-6 shrinks ×0.8, set each epoch. Also "plateau" and
-            "constant".
+            "constant", or your own function from the epoch (from 0, with a fraction) to the rate, which then
+            stands in for `learning_rate`.
         warmup_epochs: None is 1 for cosine (at most a quarter of the run), 5 for reference, and otherwise 0.
         plateau_factor, plateau_patience: Multiply the rate by the factor after that many validations without
             progress.
@@ -113,20 +122,28 @@ class Config(Settings):
         best_epoch: Keep the best epoch's weights, and not the last.
 
     Loss and sampling:
-        loss: "cross_entropy", "focal", or your own function of (labels, probabilities).
+        loss: "cross_entropy" or "focal" for classes; "mse", "mae" or "huber" for numbers and grades, where
+            the default stands for "mse". Or your own function of (labels, probabilities). Numbers reach a
+            loss standardised.
         label_smoothing: The share of each label that is spread over all classes.
         focal_gamma: How strongly the focal loss discounts easy examples.
         class_weights: "balanced", or a dict from class to weight.
         positive_share: Resample each epoch so that this share of it is positive.
         resample: "down" draws new negatives each epoch, and "up" repeats the positives.
-        augment: "none", "flips", "light", "reference", "winner", an `Augment`, or your own function.
+        augment: "none", "flips", "light", "reference", "winner", an `Augment`, your own function, or an
+            albumentations `Compose`.
+        aux_targets: Further heads, as a dict from a table column to the weight of its loss. Text and columns
+            of two values are classes, and other numbers are regressed. Missing values are masked.
 
     Prediction and score:
         tta: Views to average in the out-of-fold and test predictions. Each epoch's validation uses one.
-        tta_views: "flips" is the image and then up to 7 flips and transposes. "augment" is random draws from
-            `augment`, without mixing or your function.
-        metric: "auc" (the mean over columns, for several), "pauc", "accuracy" or "macro_f1".
+        tta_views: "flips" is the image and then up to 7 flips and transposes (3 flips, if it is not square).
+            "augment" is random draws from `augment`, without mixing or your function.
+        metric: "auc", "pauc", "accuracy", "macro_f1", "log_loss", "balanced_accuracy", "average_precision",
+            "f1", "pf1", "qwk", "rmse", "mae", "r2", or a `Metric` of your own. For numbers and grades, the
+            default stands for the task's own.
         ensemble: How the folds' test predictions combine: "mean", "rank" or "logit".
+        case_pool: How the images of a case combine: "mean" or "max".
 
     >>> config = Config(backbone="efficientnet_b4", size=384).replace(epochs=15)
     >>> Config.from_json(config.to_json())
@@ -135,8 +152,8 @@ class Config(Settings):
 
     backbone: str | Callable[..., Any] = "efficientnet_b0"
     weights: Any = "auto"
-    size: int = 256
-    crop_from: int | None = None
+    size: Size = 256
+    crop_from: Size | None = None
     dropout: float = 0.0
     metadata: Sequence[str] = ()
     train_target: str | None = None
@@ -148,7 +165,7 @@ class Config(Settings):
     seed: int = 42
     precision: str = "auto"
 
-    optimizer: str = "adam"
+    optimizer: str | Callable[[], Any] = "adam"
     learning_rate: float | None = None
     weight_decay: float | None = None
     momentum: float = 0.9
@@ -157,7 +174,7 @@ class Config(Settings):
     clip_weight_max: float | None = None
     ema: float | None = None
 
-    schedule: str = "cosine"
+    schedule: str | Callable[[float], float] = "cosine"
     warmup_epochs: float | None = None
     plateau_factor: float = 0.5
     plateau_patience: int = 2
@@ -176,22 +193,28 @@ class Config(Settings):
 
     tta: int = 1
     tta_views: str = "flips"
-    metric: str = "auc"
+    metric: str | Metric = "auc"
     ensemble: str = "mean"
+
+    aux_targets: Mapping[str, float] | None = None
+    case_pool: str = "mean"
 
     def __post_init__(self) -> None:
         self._normalise()
         for name, choices in _CHOICES.items():
-            if not (name in ("backbone", "loss") and callable(getattr(self, name))):
+            if not (name in _FUNCTIONS and callable(getattr(self, name))):
                 check_choice(name, getattr(self, name), choices)
-        self._check_numbers("batch_size epochs validate_every plateau_patience tta", whole_number, 1)
-        self._check_numbers("size epoch_size crop_from early_stopping", whole_number, 1)
+        for name, most in _MOST.items():
+            self._check_numbers(name, whole_number, 1, most)
+        self._check_numbers("validate_every plateau_patience early_stopping", whole_number, 1)
+        self._check_numbers("size crop_from", image_size)
         self._check_numbers("seed", whole_number, 0, 2**31 - 1)
         self._check_numbers("learning_rate clip_norm", real_number, "(0, inf)")
         self._check_numbers("weight_decay warmup_epochs focal_gamma", real_number, "[0, inf)")
         self._check_numbers("clip_weight_min clip_weight_max", real_number, "(-inf, inf)")
         self._check_numbers("dropout momentum label_smoothing", real_number, "[0, 1)")
         self._check_numbers("ema positive_share plateau_factor", real_number, "(0, 1)")
+        as_metric(self.metric)
         self._check_switches("best_epoch")
         if isinstance(self.backbone, str):
             check_size(self.backbone, self.size)
@@ -219,7 +242,8 @@ class Config(Settings):
         """This recipe as text, for `from_json`.
 
         Returns:
-            JSON with every setting and the format's version. A function is stored as its name.
+            JSON with every setting and the format's version. A function is stored as its name and a
+            digest of what it does.
 
         >>> json.loads(Config(size=384).to_json())["size"]
         384
@@ -247,8 +271,10 @@ class Config(Settings):
         return cls(**settings)
 
     def _normalise(self) -> None:
-        for name in ("backbone", "loss", "augment"):
-            self._set(name, restore_function(getattr(self, name)))
+        for name in _FUNCTIONS:
+            self._set(name, restore_function(name, getattr(self, name)))
+        if isinstance(self.metric, Mapping):
+            self._set("metric", Metric.from_dict(self.metric))
         if isinstance(self.augment, Mapping):
             self._set("augment", Augment(**self.augment))
         weights = getattr(self.weights, "path", self.weights)  # An earlier Run.
@@ -259,6 +285,14 @@ class Config(Settings):
         if not isinstance(columns, list | tuple) or not all(isinstance(name, str) for name in columns):
             raise KitError(f"metadata={self.metadata!r} is not valid. Give a list of column names.")
         self._set("metadata", tuple(dict.fromkeys(columns)))
+        if self.aux_targets is not None:
+            heads = check_type(
+                "aux_targets", self.aux_targets, dict, "a dict", 'Give one such as {"dx": 0.3}.'
+            )
+            self._set(
+                "aux_targets",
+                {str(k): real_number("aux_targets", w, "(0, inf)") for k, w in heads.items()} or None,
+            )
         if self.positive_class is not None:
             self._set("positive_class", str(self.positive_class))
         if isinstance(self.class_weights, Mapping):
@@ -274,7 +308,10 @@ class Config(Settings):
 
     def _check_contradictions(self) -> None:
         low, high = self.clip_weight_min, self.clip_weight_max
-        plain = augment_of(self).replace(mixup=0, cutmix=0, function=None) == Augment() and not self.crop_from
+        plain = (
+            augment_of(self).replace(mixup=0, cutmix=0, function=None, interpolation="nearest") == Augment()
+        )
+        spare, flips = np.subtract(source_shape(self), shape_of(self)), 8 if isinstance(self.size, int) else 4
         watches = self.schedule == "plateau" or self.early_stopping or self.best_epoch
         published = str(self.weights).startswith(HUB) or self.weights in ("imagenet", "noisy-student")
         contradictions = {
@@ -282,7 +319,7 @@ class Config(Settings):
                 low is not None and high is not None and low >= high
             ),
             f"crop_from={self.crop_from} must be larger than size={self.size}, or None.": (
-                self.crop_from is not None and self.crop_from <= self.size
+                self.crop_from is not None and (spare.min() < 0 or spare.max() == 0)
             ),
             "train_target and positive_class go together: the column to learn, and its class to score.": (
                 (self.train_target is None) != (self.positive_class is None)
@@ -291,6 +328,15 @@ class Config(Settings):
                 self.train_target in self.metadata
             ),
             'weight_decay needs optimizer="adamw" or "sgd".': self.optimizer == "adam" and self.weight_decay,
+            "Your `optimizer` function sets its own weight decay. Leave weight_decay as None.": (
+                callable(self.optimizer) and self.weight_decay
+            ),
+            "Your `schedule` function gives every rate. Write the warm-up into it, and drop warmup_epochs.": (
+                callable(self.schedule) and self.warmup_epochs
+            ),
+            "A column cannot be both metadata and one of aux_targets. Choose one use for it.": (
+                set(self.metadata) & set(self.aux_targets or ())
+            ),
             'momentum needs optimizer="sgd".': self.optimizer != "sgd" and self.momentum != Config.momentum,
             'focal_gamma needs loss="focal".': self.loss != "focal"
             and self.focal_gamma != Config.focal_gamma,
@@ -307,11 +353,11 @@ class Config(Settings):
             f"warmup_epochs={self.warmup_epochs} must be below epochs={self.epochs}.": (
                 (self.warmup_epochs or 0) >= self.epochs
             ),
-            f'An image has only 8 flips. Use tta=8 or less, or tta_views="augment" for tta={self.tta}.': (
-                self.tta_views == "flips" and self.tta > 8
+            f'This shape has only {flips} flips. Use tta={flips} or less, or tta_views="augment".': (
+                self.tta_views == "flips" and self.tta > flips
             ),
             'tta_views="augment" draws its views from `augment`, which changes nothing. Use "flips".': (
-                self.tta_views == "augment" and self.tta > 1 and plain
+                self.tta_views == "augment" and self.tta > 1 and plain and not self.crop_from
             ),
             'Your backbone function loads its own weights. Use weights="auto", None or an earlier run.': (
                 callable(self.backbone) and published
@@ -332,9 +378,19 @@ def augment_of(config: Config) -> Augment:
     return Augment(function=config.augment) if callable(config.augment) else Augment.named(config.augment)
 
 
-def source_size(config: Config) -> int:
-    """The side of the decoded image, before any crop."""
-    return config.crop_from or config.size
+def shape_of(config: Config) -> tuple[int, int]:
+    """The height and the width of the model's input."""
+    return as_shape(config.size)
+
+
+def source_shape(config: Config) -> tuple[int, int]:
+    """The same of the decoded image, before any crop."""
+    return as_shape(config.crop_from or config.size)
+
+
+def steered_by_metric(config: Config) -> bool:
+    watches = config.schedule == "plateau" or config.early_stopping or config.best_epoch
+    return bool(watches) and config.monitor == "val_score"
 
 
 def precision_on(config: Config, hardware: Hardware) -> str:

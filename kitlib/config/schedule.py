@@ -1,12 +1,14 @@
 """The learning rate, and what a fold's validation history says to do next.
 
-All are pure functions of the history, so a resumed fold needs no other state.
+All are pure functions of the history, so a resumed fold needs no other state. `higher` says whether a
+higher score is better.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kitlib._functions import calling, mistake
 from kitlib.config.recipe import Config
 from kitlib.hardware.batch import RATE_PER_EXAMPLE
 
@@ -19,9 +21,11 @@ def peak_rate(config: Config, global_batch: int) -> float:
 
 
 def epoch_rates(
-    config: Config, global_batch: int, steps: int, epoch: int, history: History = ()
+    config: Config, global_batch: int, steps: int, epoch: int, history: History = (), higher: bool = True
 ) -> list[float]:
     """The rate of each step of `epoch`, which counts from 0."""
+    if callable(config.schedule):
+        return [_users_rate(config.schedule, epoch + step / steps) for step in range(steps)]
     peak = peak_rate(config, global_batch)
     if config.schedule == "reference":
         return [_reference_rate(config, peak, epoch)] * steps
@@ -31,7 +35,8 @@ def epoch_rates(
     warmup, total = int(warmup_epochs * steps), config.epochs * steps
     if config.schedule == "plateau":
         cuts = sum(
-            stale > 0 and stale % config.plateau_patience == 0 for _, stale in _staleness(config, history)
+            stale > 0 and stale % config.plateau_patience == 0
+            for _, stale in _staleness(config, history, higher)
         )
         peak *= config.plateau_factor**cuts
 
@@ -42,6 +47,14 @@ def epoch_rates(
         return cosine if config.schedule == "cosine" else 1.0
 
     return [peak * share(step) for step in range(epoch * steps, (epoch + 1) * steps)]
+
+
+def _users_rate(schedule: Callable[[float], Any], epoch: float) -> float:
+    with calling("schedule"):
+        rate = float(schedule(epoch))
+    if not 0 <= rate < math.inf:
+        raise mistake("schedule", f"function gave the rate {rate} for epoch {epoch:g}")
+    return rate
 
 
 def _reference_rate(config: Config, peak: float, epoch: int) -> float:
@@ -56,19 +69,21 @@ def validates(config: Config, epoch: int) -> bool:
     return (epoch + 1) % config.validate_every == 0 or epoch + 1 == config.epochs
 
 
-def best_epoch(config: Config, history: History) -> int | None:
+def best_epoch(config: Config, history: History, higher: bool = True) -> int | None:
     """The `epoch` of the best validation so far; the earliest, in a tie."""
-    return max((epoch for epoch, stale in _staleness(config, history) if stale == 0), default=None)
+    return max((epoch for epoch, stale in _staleness(config, history, higher) if stale == 0), default=None)
 
 
-def is_over(config: Config, history: History) -> bool:
+def is_over(config: Config, history: History, higher: bool = True) -> bool:
     patience = config.early_stopping or math.inf
-    return len(history) >= config.epochs or any(stale >= patience for _, stale in _staleness(config, history))
+    return len(history) >= config.epochs or any(
+        stale >= patience for _, stale in _staleness(config, history, higher)
+    )
 
 
-def _staleness(config: Config, history: History) -> Iterator[tuple[int, int]]:
+def _staleness(config: Config, history: History, higher: bool = True) -> Iterator[tuple[int, int]]:
     """For each validated epoch, how many validations ago the best one was."""
-    sign = -1 if config.monitor == "val_loss" else 1
+    sign = 1 if config.monitor == "val_score" and higher else -1
     best, stale = -math.inf, 0
     for row in history:
         if row[config.monitor] is not None:

@@ -6,25 +6,60 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from kitlib._errors import KitError
+from kitlib._functions import argument_count, comes_from, function_digest, function_name
+from kitlib.tasks.metrics import Metric
+
+_USUAL_GUESSES = {
+    guess: name
+    for name, guesses in {
+        "learning_rate": "lr max_lr lr_max base_lr init_lr",
+        "size": "image_size img_size input_size dim resolution",
+        "batch_size": "bs batch",
+        "backbone": "model model_name arch architecture network net encoder",
+        "weights": "pretrained checkpoint",
+        "weight_decay": "wd",
+        "schedule": "scheduler lr_schedule lr_scheduler",
+        "augment": "aug augs transform transforms",
+        "loss": "criterion loss_fn",
+        "precision": "amp mixed_precision fp16 dtype",
+        "clip_norm": "max_grad_norm grad_clip clipnorm",
+        "early_stopping": "patience",
+        "flip_horizontal": "hflip",
+        "flip_vertical": "vflip",
+    }.items()
+    for guess in guesses.split()
+}
 
 
 @dataclass(frozen=True)
 class StoredFunction:
-    """A user's function, of which a stored Config keeps only the name."""
+    """What a stored Config keeps of a user's function. Format 1 has no digest."""
 
     name: str
+    digest: str | None = None
 
     def __call__(self, *args: Any) -> Any:
         raise KitError(
             f"This Config came from a file, which keeps only the name of your function '{self.name}'. "
-            f"Pass it again, as in config.replace(backbone={self.name}), or augment= or loss=."
+            f"Pass it again, as in config.replace(backbone={self.name}), or whichever setting it was."
         )
 
 
-def function_name(function: Callable[..., Any]) -> str:
-    if isinstance(function, StoredFunction):
-        return function.name
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+def same(a: Any, b: Any) -> bool:
+    """Whether two JSON forms of a setting agree. A function that has no digest is known by its name."""
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        return bool(a == b)
+    return all(
+        key in a and key in b and same(a[key], b[key])
+        for key in {*a, *b} - ({"digest"} - (a.keys() & b.keys()))
+    )
+
+
+def in_words(value: Any) -> str:
+    """A setting's JSON form, for a message."""
+    if isinstance(value, dict) and isinstance(value.get("function"), str):
+        return value["function"] + (f" (version {value['digest'][:6]})" if "digest" in value else "")
+    return repr(value)
 
 
 class Settings:
@@ -33,7 +68,8 @@ class Settings:
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         names = list(cls.__dataclass_fields__)  # type: ignore[attr-defined]
         for unknown in (name for name in settings if name not in names):
-            close = difflib.get_close_matches(unknown, names, 1)
+            close = [_USUAL_GUESSES[guess]] if _USUAL_GUESSES.get(guess := unknown.lower()) in names else []
+            close = close or difflib.get_close_matches(guess, names, 1)
             hint = f"Did you mean {close[0]!r}? " if close else ""
             raise KitError(f"{cls.__name__} has no setting {unknown!r}. {hint}It has: {', '.join(names)}.")
         return super().__new__(cls)
@@ -56,7 +92,7 @@ class Settings:
         """Every setting.
 
         Returns:
-            A dict of JSON values. A function becomes its name.
+            A dict of JSON values. A function becomes its name and a digest of what it does.
 
         >>> kit.Config().to_dict()["epochs"]
         12
@@ -66,14 +102,14 @@ class Settings:
     def __repr__(self) -> str:
         defaults = {field.name: field.default for field in fields(self)}  # type: ignore[arg-type]
         changed = (
-            f"{name}={function_name(value) if callable(value) else repr(value)}"
+            f"{name}={_name(value) if callable(value) else repr(value)}"
             for name, value in self._values().items()
             if value != defaults[name]
         )
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
+        return isinstance(other, type(self)) and same(self.to_dict(), other.to_dict())
 
     def __hash__(self) -> int:
         return hash(tuple(value for value in self.to_dict().values() if not isinstance(value, dict | list)))
@@ -84,7 +120,7 @@ class Settings:
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _check_numbers(self, names: str, check: Callable[..., float], *bounds: object) -> None:
+    def _check_numbers(self, names: str, check: Callable[..., Any], *bounds: object) -> None:
         """None is accepted where it is the default."""
         for name in names.split():
             if (value := getattr(self, name)) is not None or getattr(type(self), name) is not None:
@@ -96,17 +132,26 @@ class Settings:
                 raise KitError(f"{name}={getattr(self, name)!r} is not valid. Choose from: True, False.")
 
 
-def restore_function(value: Any) -> Any:
-    if isinstance(value, Mapping) and set(value) == {"function"}:
-        return StoredFunction(value["function"])
+def restore_function(setting: str, value: Any) -> Any:
+    """The setting's value, where a function has been read back from its JSON form or else checked."""
+    if isinstance(value, Mapping) and isinstance(value.get("function"), str):
+        return StoredFunction(value["function"], value.get("digest"))
+    ready_made = comes_from(value, "keras", "torch")
+    if (callable(value) or ready_made) and not comes_from(value, "albumentations"):
+        argument_count(setting, value)
     return value
 
 
+def _name(function: Callable[..., Any]) -> str:
+    return function.name if isinstance(function, StoredFunction) else function_name(function)
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, Settings):
+    if isinstance(value, Settings | Metric):
         return value.to_dict()
     if callable(value):
-        return {"function": function_name(value)}
+        digest = value.digest if isinstance(value, StoredFunction) else function_digest(value)
+        return {"function": _name(value), **({"digest": digest} if digest else {})}
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, tuple) else value

@@ -1,17 +1,41 @@
-"""Keeping compiled steps in the run folder, so that they reach the machine that resumes the run."""
+"""Compiling a step only once: for all the runs of a process, and for all those of a folder.
 
+A step is known by its program's text, which holds no rate, seed or fold, so there is no list to keep of the
+settings that matter.
+"""
+
+import hashlib
+import os
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from kitlib.hardware.devices import Hardware
+from kitlib.store.fold import remove
+
+_IN_MEMORY, _ON_DISK = 4, 8
+_compiled: OrderedDict[object, jax.stages.Compiled] = OrderedDict()
+
+
+def compile_once(lowered: jax.stages.Lowered, hardware: Hardware) -> jax.stages.Compiled:
+    text = lowered.as_text()
+    key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, hardware)
+    compiled = _compiled.pop(key, None) or lowered.compile()
+    if "python_cpu_callback" not in text and "host_transfer" not in text:  # The text does not say which one.
+        _compiled[key] = compiled
+    while len(_compiled) > _IN_MEMORY:
+        _compiled.popitem(last=False)
+    return compiled
+
 
 @contextmanager
 def compilation_cache_in(folder: Path) -> Iterator[None]:
     """A cache of the user's own is left in charge. Several hosts need not share a disk, and keep none."""
-    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
+    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1 or not _is_ours(folder):
         yield
         return
     # XLA's own caches would put the folder's path into every key.
@@ -23,8 +47,37 @@ def compilation_cache_in(folder: Path) -> Iterator[None]:
             jax.config.update(name, value)
         compilation_cache.reset_cache()
 
+    _prune(folder)
     apply(settings)
     try:
         yield
+        with suppress(OSError):
+            for entry in folder.glob("jit_*-cache"):
+                _size_file(entry).write_text(str(entry.stat().st_size))
     finally:
         apply(before)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Its entries are run as code, so one that another user made, as in /tmp, is not trusted."""
+    if folder.exists():
+        return folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK)
+    return os.access(folder.parent, os.W_OK)
+
+
+def _prune(folder: Path) -> None:
+    """Drop the oldest entries, and any that is not whole: JAX would fail to read it, and never replace it."""
+    with suppress(OSError):  # Another run may be doing the same.
+        for age, entry in enumerate(sorted(folder.glob("jit_*-cache"), key=lambda one: -one.stat().st_mtime)):
+            size = _size_file(entry)
+            if (
+                age >= _ON_DISK
+                or not size.exists()
+                or size.read_bytes() != str(entry.stat().st_size).encode()
+            ):
+                for path in folder.glob(entry.name.removesuffix("cache") + "*"):
+                    remove(path)
+
+
+def _size_file(entry: Path) -> Path:
+    return entry.with_name(entry.name.removesuffix("cache") + "size")

@@ -1,20 +1,17 @@
 """Predicting new images with a stored run, on whatever hardware is here."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
 
+import jax
 import keras
 import numpy as np
 
-from kitlib._arguments import check_choice, whole_number
-from kitlib._errors import KitError
-from kitlib._files import PathLike
+from kitlib._arguments import check_choice
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import views_of
-from kitlib.data.images.sources import open_images
-from kitlib.data.records.records import Records
+from kitlib.config.recipe import source_shape, views_of
 from kitlib.data.tables.table import Table
 from kitlib.engine.prediction import Member, Predictor
 from kitlib.engine.step import PredictionStep
@@ -22,9 +19,12 @@ from kitlib.hardware.devices import KERAS_POLICIES, current
 from kitlib.hardware.hosts import on_leader
 from kitlib.hardware.mesh import Placement
 from kitlib.inputs.metadata import Encoder
-from kitlib.inputs.readers import FileImages, Images, RecordImages
+from kitlib.inputs.pipeline import own_part
+from kitlib.inputs.readers import Images, Pixels
+from kitlib.inputs.targets import Scale, predictions_of
+from kitlib.models.layers import building
 from kitlib.models.network import Network
-from kitlib.store.fold import FoldResult
+from kitlib.store.fold import Trained
 from kitlib.store.folder import RunFolder
 from kitlib.store.manifest import Manifest
 
@@ -38,57 +38,88 @@ def origin_of(model: keras.Model) -> tuple[Blueprint, Encoder] | None:
 
 
 class Inference:
-    def __init__(self, folder: RunFolder, manifest: Manifest, results: Mapping[int, FoldResult]) -> None:
-        self._folder, self._manifest, self._results = folder, manifest, results
+    def __init__(self, folder: RunFolder, manifest: Manifest, results: Mapping[int, Trained]) -> None:
+        self._stored, self._manifest, self._results = folder.folds(manifest), manifest, results
         self._steps: dict[object, tuple[Network, PredictionStep]] = {}
 
     def model(self, fold: int, precision: str | None) -> keras.Model:
-        network = Network(self._manifest, _precision(precision), on_host=False)
-        self._load(network, fold)
-        origin = self._manifest, self._results[fold].encoder
-        network.probabilities._kitlib_origin = lambda: origin  # Keras would track a tuple's contents.
-        return network.probabilities
+        network = self._load(Network(self._manifest, _precision(precision), on_host=False), fold)
+        model, origin = (
+            network.predictions(**asdict(self._results[fold].scale)),
+            (self._manifest, self._results[fold].encoder),
+        )
+        model._kitlib_origin = lambda: origin  # Keras would track a tuple's contents.
+        return model
 
     def predict(
-        self,
-        rows: Table | Records,
-        images: Any,
-        folds: list[int],
-        tta: int | None,
-        on_bad: str,
-        precision: str | None,
-    ) -> tuple[Table, np.ndarray, np.ndarray]:
-        """The table, the predictions [fold, row, column], and which rows could not be read."""
-        task, views = self._manifest.task, views_of(self._manifest.config, tta)
-        with self._opened(rows, images, on_bad) as (table, source):
-            step, members = self._prepare(table, folds, precision)
-            predictor = Predictor(step, source, np.arange(len(table)), table.ids, views)
-            outputs = predictor.predict(members, lambda logits: task.scored(task.activate(logits)))
-        bad = np.isin(np.arange(len(table)), list(getattr(source, "unreadable", ())))
-        if bad.all():
-            raise KitError(
-                f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids."
-            )
-        return table, outputs, bad
+        self, table: Table, source: Images, folds: list[int], tta: int | None, precision: str | None = None
+    ) -> np.ndarray:
+        """[fold, row, column]"""
+        return self._outputs(
+            *self._prepare(table, folds, precision), table, source, np.arange(len(table)), tta, folds
+        )
 
     def estimate_seconds(
-        self, table: Table | Records, images: PathLike | None, rows: int, folds: list[int], tta: int | None
+        self, table: Table, source: Images, rows: int, folds: list[int], tta: int | None
     ) -> float:
-        rows, views = whole_number("rows", rows, 1), views_of(self._manifest.config, tta)
         began = time.perf_counter()
-        with self._opened(table, images, "fill") as (table, source):
-            step, members = self._prepare(table, folds, None)
-            # A stub of three images is repeated to fill whole batches, since padding costs no reading.
-            sample = np.resize(np.arange(len(table)), _TIMED_BATCHES * step.batch)
-            Predictor(step, source, sample[:1], table.ids, 1).predict(members[:1])
-            predictor = Predictor(step, source, sample, table.ids, views)
-            ready = time.perf_counter()
-            predictor.predict(members)
+        step, members = self._prepare(table, folds, None)
+        # A stub of three images is repeated to fill whole batches.
+        sample = np.arange(_TIMED_BATCHES * step.batch)
+        repeated = Repeated(source, len(table))
+        self._outputs(step, members[:1], table, repeated, sample[:1], 1, folds[:1])
+        ready = time.perf_counter()
+        self._outputs(step, members, table, repeated, sample, tta, folds)
         return ready - began + (time.perf_counter() - ready) / _TIMED_BATCHES * -(-rows // step.batch)
 
-    def _load(self, network: Network, fold: int) -> None:
-        stored = self._folder.fold(fold)
-        network.set_weights(on_leader(stored.weights), stored.path)
+    def embed(self, table: Table, source: Images, fold: int) -> np.ndarray:
+        config, precision = self._manifest.config, _precision(None)
+        model = self._load(Network(self._manifest, precision), fold).features()
+        step = PredictionStep(model, config, Placement(current()), {}, precision)
+        predictor = Predictor(
+            step, Pixels(source, source_shape(config)), np.arange(len(table)), table.ids, views=1
+        )
+        return predictor.predict([(step.placement.replicate(step.weights()), {})])[0].astype(np.float32)
+
+    def gradcam(
+        self, table: Table, images: np.ndarray, fold: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each image: where its highest output gets its evidence, that output's column, and its value."""
+        task, result = self._manifest.task, self._results[fold]
+        metadata = result.encoder.encode(table.frame)
+        with building("float32", self._manifest.config.seed):
+            front, rest = self._load(Network(self._manifest, "float32"), fold).around_the_last_map()
+            maps = jax.jit(front)(images.astype(np.float32))
+            logits, backward = jax.vjp(lambda maps: rest(maps, metadata), maps)
+            pred = predictions_of(task, result.scale, np.asarray(logits))
+            columns = task.scored(np.arange(task.outputs)[None])[0][pred.argmax(axis=1)]
+            (gradients,) = backward(jax.nn.one_hot(columns, task.outputs))
+        evidence = (np.asarray(maps) * np.asarray(gradients).mean(axis=(1, 2), keepdims=True)).sum(axis=3)
+        return evidence.clip(min=0), pred.argmax(axis=1), pred.max(axis=1)
+
+    def _outputs(
+        self,
+        step: PredictionStep,
+        members: list[Member],
+        table: Table,
+        source: Images,
+        rows: np.ndarray,
+        tta: int | None,
+        folds: list[int],
+    ) -> np.ndarray:
+        config, task, own = self._manifest.config, self._manifest.task, rows % len(table)
+        predictor = Predictor(
+            step, Pixels(source, source_shape(config)), rows, table.ids[own], views_of(config, tta)
+        )
+        members = [(weights, own_part(metadata, own)) for weights, metadata in members]
+        outputs = predictor.predict(members, partial(predictions_of, task, Scale()))
+        return np.stack(
+            [self._results[fold].scale.undo(one) for fold, one in zip(folds, outputs, strict=True)]
+        )
+
+    def _load(self, network: Network, fold: int) -> Network:
+        network.set_weights(on_leader(self._stored[fold].weights), self._stored[fold].path)
+        return network
 
     def _prepare(
         self, table: Table, folds: list[int], precision: str | None
@@ -98,7 +129,7 @@ class Inference:
         if key not in self._steps:
             network = Network(blueprint, key[1])
             step = PredictionStep(
-                network.logits, blueprint.config, Placement(key[0]), blueprint.metadata_sizes
+                network.logits, blueprint.config, Placement(key[0]), blueprint.metadata_sizes, key[1]
             )
             self._steps[key] = network, step
         network, step = self._steps[key]
@@ -108,20 +139,19 @@ class Inference:
             members.append((step.placement.replicate(step.weights()), encoded))
         return step, members
 
-    @contextmanager
-    def _opened(
-        self, table: Table | Records, images: PathLike | None, on_bad: str
-    ) -> Iterator[tuple[Table, Images]]:
-        if isinstance(table, Records) and images is None:
-            yield table.table, RecordImages([table], cache=False)
-        elif isinstance(table, Table) and images is not None:
-            with open_images(images, table) as source:
-                yield (
-                    table,
-                    FileImages(source, table.ids, self._manifest.preprocessing, fill=on_bad == "fill"),
-                )
-        else:
-            raise KitError("Pass Records alone, or a Table from read_table(...) and the place of its images.")
+
+@dataclass(frozen=True)
+class Repeated:
+    """A few images over and over, each read afresh."""
+
+    images: Images
+    count: int
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        return self.images.read(rows % self.count)
+
+    def describe(self, row: int) -> str:
+        return self.images.describe(row % self.count)
 
 
 def _precision(precision: str | None) -> str:

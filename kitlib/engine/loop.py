@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +16,15 @@ import numpy as np
 
 from kitlib._display import progress
 from kitlib._errors import KitError, warn
+from kitlib._functions import calling
 from kitlib.config import schedule
 from kitlib.data.records.records import Records
-from kitlib.data.tables.table import label_matrix, task_of
+from kitlib.data.tables.table import take, task_of
 from kitlib.engine.compile_cache import compilation_cache_in
+from kitlib.engine.losses import mean_loss
 from kitlib.engine.prediction import IN_FLIGHT, Member, Predictor
 from kitlib.engine.start import StartingWeights
-from kitlib.engine.step import State, TrainingStep, Weights, explaining_memory, mean_loss
+from kitlib.engine.step import State, TrainingStep, Weights, explaining_memory
 from kitlib.hardware.clock import Budget
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import is_leader, on_leader, say
@@ -29,13 +32,15 @@ from kitlib.hardware.mesh import Placement, to_host
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import Examples, fold_name
 from kitlib.inputs.feeder import Feeder
-from kitlib.inputs.metadata import Encoder
-from kitlib.inputs.pipeline import INPUT_REMEDY, training_batches
-from kitlib.inputs.readers import RecordImages
-from kitlib.store.fold import Checkpoint, FoldFolder, FoldResult
-from kitlib.store.folder import RunFolder, write_history
+from kitlib.inputs.pipeline import INPUT_REMEDY, decode_ahead, own_part, training_batches
+from kitlib.inputs.readers import record_pixels
+from kitlib.inputs.targets import predictions_of
+from kitlib.scoring.intervals import score_table_rows
+from kitlib.store.fold import Arrays, Checkpoint, FoldFolder, Trained
+from kitlib.store.folder import RunFolder
 from kitlib.store.manifest import Manifest, fingerprint
-from kitlib.tasks.metrics import score_matrix
+from kitlib.store.saver import Saver
+from kitlib.tasks.metrics import metric_for
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 1.0
 _CHECKED_EVERY = 16  # Steps or prediction calls between looks at the clock.
@@ -43,7 +48,7 @@ _CHECKED_EVERY = 16  # Steps or prediction calls between looks at the clock.
 
 @dataclass
 class Loop:
-    """The folds of one call, which share its compiled steps and its cached images."""
+    """The folds of one call, which share its compiled steps and its decoded images."""
 
     manifest: Manifest
     examples: Examples
@@ -51,76 +56,83 @@ class Loop:
     start: StartingWeights
     folder: RunFolder
     budget: Budget
+    callbacks: Sequence[Callable[[dict[str, Any]], object]]
     tensorboard: bool
     trace: Path | None
 
-    def train(self, folds: list[int]) -> None:
-        self.config, hardware = self.manifest.config, current()
-        plans = [TrainingBatches(self.config, self.examples, fold, hardware.replicas) for fold in folds]
-        self.budget.require()
-        done = on_leader(lambda: [len(self.folder.fold(fold).history()) for fold in folds])
-        work = (plan.work(epochs, len(self.test or ())) for plan, epochs in zip(plans, done, strict=True))
-        self.budget.to_project = tuple(np.sum(list(work), axis=0).tolist())
-        self.step = TrainingStep(self.manifest, self.manifest.precision, Placement(hardware))
-        self.start.load_shared(self.step.network)
-        self.images = RecordImages(self.examples.records)
-        self.test_images = RecordImages([self.test] if self.test else [])
-        self._warned = False
-        with compilation_cache_in(self.folder.compiled):
-            for batches in plans:
-                say(_fold_line(batches, self.examples, hardware.replicas))
-                self.budget.require()
-                self.train_fold(batches)
+    def run(self, folds: list[int]) -> None:
+        self.metric = metric_for(self.manifest.config.metric, task_of(self.examples.table))
+        self.config, self.stored = self.manifest.config, self.folder.folds(self.manifest)
+        untrained = on_leader(lambda: [fold for fold in folds if not self.stored[fold].trained])
+        plans = {
+            fold: TrainingBatches(self.config, self.examples, fold, current().replicas) for fold in folds
+        }
+        self._prepare(plans, untrained)
+        with Saver() as self.saver:
+            for fold, batches in plans.items():
+                if fold in untrained:
+                    result, weights = self.train_fold(batches)
+                else:
+                    result, arrays = on_leader(self.stored[fold].result), on_leader(self.stored[fold].weights)
+                    weights = self.step.weights_from(arrays, self.stored[fold].path)
+                predictions = self._predict(weights, result, batches.validation_rows)
+                self.saver.save(partial(self.stored[fold].save_predictions, predictions))
 
-    def train_fold(self, batches: TrainingBatches) -> None:
-        config, step, stored = self.config, self.step, self.folder.fold(batches.fold)
-        encoder = self.start.load_fold(step.network, batches.fold, batches.training_rows)
-        metadata = encoder.encode(self.examples.metadata)
-        history, host_state, best = self._restore(on_leader(stored.load_checkpoint), batches)
-        state = step.placement.replicate(host_state)
-        rows = batches.validation_rows
-        validation = (
-            Predictor(step.prediction, self.images, rows, self.examples.ids, 1) if len(rows) else None
+    def train_fold(self, batches: TrainingBatches) -> tuple[Trained, Weights]:
+        config, step, stored, higher = (
+            self.config,
+            self.step,
+            self.stored[batches.fold],
+            self.metric.higher_is_better,
         )
-        step.compile()
+        say(_fold_line(batches, self.examples, current().replicas))
+        self.budget.require()
+        first_weights, encoder = self.start.of_fold(step, batches.fold, batches.training_rows)
+        metadata = encoder.encode(self.examples.metadata)
+        history, host_state, best = self._restore(
+            stored, step.initial_state(batches.fold, first_weights), batches
+        )
 
         # To the fold's end, so that the next epoch's batches are ready when a validation ends.
         steps = range(len(history) * batches.steps, config.epochs * batches.steps)
         on_host = training_batches(
-            batches, self.images, metadata, step.placement.own_rows(batches.size), steps
+            batches, self.pixels, metadata, step.placement.own_rows(batches.size), steps
         )
-        with Feeder(step.placement.split(batch) for batch in on_host) as feeder:
-            while not schedule.is_over(config, history):
-                due = validation if schedule.validates(config, len(history)) else None
-                state, row = self._run_epoch(batches, state, feeder, history, due.calls if due else 0)
-                if due:
-                    row |= self._validate(due, (_evaluated(state), metadata), rows)
-                history = [*history, row]
-                began, host_state = time.perf_counter(), to_host(state)
-                if config.best_epoch and schedule.best_epoch(config, history) == row["epoch"]:
+        with (
+            Feeder(step.placement.split(batch) for batch in on_host) as feeder,
+            ThreadPoolExecutor(1) as copier,
+        ):
+            self._compile()
+            state = step.placement.replicate(host_state)
+            while not schedule.is_over(config, history, higher):
+                state, row = self._run_epoch(batches, state, feeder, history)
+                copying = copier.submit(to_host, state)  # While the devices validate.
+                if len(batches.validation_rows) and schedule.validates(config, len(history)):
+                    row |= self._validate(_evaluated(state), metadata, batches)
+                history, host_state = [*history, row], copying.result()
+                if config.best_epoch and schedule.best_epoch(config, history, higher) == row["epoch"]:
                     best = _evaluated(host_state)
                 checkpoint = Checkpoint(history, jax.tree.leaves(host_state), jax.tree.leaves(best))
-                on_leader(partial(self._save, stored, checkpoint))
-                self.budget.save_seconds = time.perf_counter() - began
-                say(_epoch_line(row, config.epochs, config.metric))
-        del state
+                self._save(partial(stored.save_checkpoint, checkpoint), checkpoint=True)
+                self._report(row)
 
-        weights = best or _evaluated(host_state)
-        predictions = self._predict(step.placement.replicate(weights), encoder, rows)
-        epoch = schedule.best_epoch(config, history) if config.best_epoch else None
-        result = FoldResult(history, epoch or len(history), encoder, predictions)
-        on_leader(partial(stored.finish, result, step.stored_weights(weights)))
+        epoch = schedule.best_epoch(config, history, higher) if config.best_epoch else None
+        result, weights = (
+            Trained(history, epoch or len(history), encoder, batches.scale),
+            best or _evaluated(host_state),
+        )
+        self._save(partial(stored.save_trained, result, step.stored_weights(weights)))
+        return result, weights
 
     def _restore(
-        self, checkpoint: Checkpoint | None, batches: TrainingBatches
+        self, stored: FoldFolder, state: State, batches: TrainingBatches
     ) -> tuple[list[dict[str, Any]], State, Weights | None]:
         """The history, the state and the best weights so far."""
-        state = self.step.initial_state()
-        if checkpoint is None:
+        if (checkpoint := on_leader(stored.load_checkpoint)) is None:
             return [], state, None
         if [leaf.shape for leaf in checkpoint.state] != [leaf.shape for leaf in jax.tree.leaves(state)]:
             raise KitError(
-                "The checkpoint does not fit this model. Pass the backbone function that the run began with."
+                "The checkpoint does not fit this model. Pass the functions that the run began with."
             )
         say(f"Resuming after epoch {len(checkpoint.history)}.")
         self.budget.step_seconds = (
@@ -130,70 +142,93 @@ class Loop:
         return checkpoint.history, _shaped_like(state, checkpoint.state), best
 
     def _run_epoch(
-        self, batches: TrainingBatches, state: State, feeder: Feeder, history: schedule.History, calls: int
+        self, batches: TrainingBatches, state: State, feeder: Feeder, history: schedule.History
     ) -> tuple[State, dict[str, Any]]:
-        """The new state and the epoch's row of the history. `calls` is the validation that must follow."""
+        """The new state and the epoch's row of the history."""
+        calls = schedule.validates(self.config, len(history)) * -(
+            -len(batches.validation_rows) // batches.size
+        )
 
         def on_timing(seconds: float, steps: int) -> None:
             self.budget.timed_step(seconds)
             self.budget.require(steps, calls)
 
         self.budget.require(batches.steps, calls)
-        rates = schedule.epoch_rates(self.config, batches.size, batches.steps, len(history), history)
+        rates = schedule.epoch_rates(
+            self.config, batches.size, batches.steps, len(history), history, self.metric.higher_is_better
+        )
         row = {"fold": batches.fold, "epoch": len(history) + 1, "val_loss": None, "val_score": None}
         title = f"{fold_name(batches.fold)}, epoch {row['epoch']}"
         state, measured = train_epoch(self.step, state, feeder, rates, title, on_timing, self.trace)
         self.trace = None
         self.budget.timed_step(measured["seconds"] / batches.steps)
-        share = measured["input_wait"]
-        if share > _STARVED_SHARE and share * measured["seconds"] > _STARVED_SECONDS and not self._warned:
-            self._warned = True
-            warn(
-                f"Input is the bottleneck: the devices waited for it {share:.0%} of {title}. "
-                f"{INPUT_REMEDY} See kit.diagnose."
-            )
         return state, {**row, **measured}
 
-    def _validate(self, predictor: Predictor, member: Member, rows: np.ndarray) -> dict[str, float]:
-        task, table = self.step.task, self.examples.table
-        logits = self._outputs(predictor, member, lambda logits: logits)
-        arrays = [self.examples.labels[rows], logits.astype(np.float32), np.ones((len(rows), 1), np.float32)]
+    def _validate(
+        self, weights: Weights, metadata: Mapping[str, np.ndarray], batches: TrainingBatches
+    ) -> dict[str, float]:
+        examples, task, rows = self.examples, self.step.task, batches.validation_rows
+        predictor = Predictor(self.step.prediction, self.pixels, rows, examples.ids[rows], views=1)
+        logits = self._outputs(
+            predictor, (weights, own_part(metadata, rows)), lambda logits: logits[:, : task.outputs]
+        )
+        arrays: list[Any] = [
+            batches.scale.apply(examples.labels[rows]),
+            logits.astype(np.float32),
+            np.ones((len(rows), 1), np.float32),
+        ]
         if callable(self.config.loss):
             arrays = [jax.numpy.asarray(array) for array in arrays]
-        scored = task.scored(task.activate(logits))
+        pred = predictions_of(task, batches.scale, logits)
         return {
             "val_loss": float(mean_loss(self.config, task, *arrays)),
-            "val_score": score_matrix(label_matrix(table)[rows], scored, self.config.metric, task_of(table)),
+            "val_score": score_table_rows(
+                take(examples.table, rows), pred, self.metric, self.config.case_pool
+            ),
         }
 
-    def _save(self, stored: FoldFolder, checkpoint: Checkpoint) -> None:
-        # Only now that there is work to keep, so that a call which fails at the start binds `out` to nothing.
-        if not self.folder.exists:
-            self.folder.create(self.manifest, self.examples.table, fingerprint(self.examples, self.test))
-        stored.save_checkpoint(checkpoint)
-        write_history(self.folder, self.tensorboard)
+    def _save(self, write: Callable[[], None], *, checkpoint: bool = False) -> None:
+        def with_the_rest() -> None:
+            # Only now that there is work to keep, so that a call which fails at the start binds `out` to
+            # nothing.
+            if not self.folder.exists:
+                self.folder.create(self.manifest, self.examples.table, fingerprint(self.examples, self.test))
+            write()
+            self.folder.write_history(self.manifest, self.tensorboard)
 
-    def _predict(self, weights: Weights, encoder: Encoder, held_out: np.ndarray) -> dict[str, np.ndarray]:
+        self.saver.save(with_the_rest, checkpoint=checkpoint)
+        self.budget.save_seconds = (
+            2 * self.saver.seconds
+        )  # One write may be under way when the last is asked for.
+
+    def _predict(self, weights: Weights, result: Trained, held_out: np.ndarray) -> Arrays:
         """The fold's own rows and the test set, in all views."""
-        step, task, views = self.step.prediction, self.step.task, self.config.tta
+        step, examples, views = self.step.prediction, self.examples, self.config.tta
         sets = (
-            {"oof": (self.images, held_out, self.examples.ids, self.examples.metadata)}
+            {"oof": (held_out, examples.ids[held_out], examples.metadata.iloc[held_out])}
             if len(held_out)
             else {}
         )
+        predictions: Arrays = {}
         if test := self.test:
-            sets["test"] = (self.test_images, np.arange(len(test)), test.ids, test.table.frame)
-        self.budget.require(calls=views * sum(-(-len(rows) // step.batch) for _, rows, _, _ in sets.values()))
-        predictions: dict[str, np.ndarray] = {}
-        for name, (images, rows, ids, metadata) in sets.items():
-            predictor = Predictor(step, images, rows, ids, views)
-            outputs = self._outputs(predictor, (weights, encoder.encode(metadata)), task.activate)
-            predictions |= {name: task.scored(outputs), f"{name}_ids": ids[rows].astype(str)}
+            sets["test"] = (len(examples.ids) + np.arange(len(test)), test.ids, test.table.frame)
+            if test.table.case:
+                predictions["test_cases"] = test.table.frame[test.table.case].to_numpy(str)
+        self.budget.require(calls=views * sum(-(-len(rows) // step.batch) for rows, _, _ in sets.values()))
+        on_devices, activation = (
+            step.placement.replicate(weights),
+            partial(predictions_of, self.step.task, result.scale),
+        )
+        for name, (rows, ids, metadata) in sets.items():
+            predictor = Predictor(step, self.pixels, rows, ids, views)
+            outputs = self._outputs(predictor, (on_devices, result.encoder.encode(metadata)), activation)
+            predictions |= {name: outputs, f"{name}_ids": ids.astype(str)}
         return predictions
 
     def _outputs(
         self, predictor: Predictor, member: Member, activation: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
+        _ = self.step.prediction.compiled  # Before the clock starts.
         began = time.perf_counter()
 
         def on_call(done: int) -> None:
@@ -206,6 +241,38 @@ class Loop:
         if not np.isfinite(outputs).all():
             raise _diverged("The model's predictions are NaN")
         return outputs
+
+    def _prepare(self, plans: Mapping[int, TrainingBatches], untrained: list[int]) -> None:
+        self.budget.require()
+        done = on_leader(lambda: {fold: len(self.stored[fold].history()) for fold in plans})
+        work = [plan.work(done[fold], len(self.test or ())) for fold, plan in plans.items()]
+        self.budget.to_project = tuple(np.sum(work, axis=0).tolist())
+        self.step = TrainingStep(self.manifest, self.manifest.precision, Placement(current()))
+        if untrained:
+            self.start.load_shared(self.step.network)
+        self.pixels = record_pixels([*self.examples.records, *filter(None, [self.test])], self.config)
+        self._compiled = self._warned = False
+
+    def _compile(self) -> None:
+        if not self._compiled:
+            say("Compiling the steps, once for all folds. A large backbone takes minutes.")
+            with compilation_cache_in(self.folder.compiled):
+                self.step.compile(
+                    meanwhile=partial(decode_ahead, self.pixels) if current().hosts == 1 else bool
+                )
+            self._compiled = True
+
+    def _report(self, row: dict[str, Any]) -> None:
+        say(_epoch_line(row, self.config.epochs, self.metric.name))
+        share = row["input_wait"]
+        if share > _STARVED_SHARE and share * row["seconds"] > _STARVED_SECONDS and not self._warned:
+            self._warned = True
+            warn(
+                f"Input is the bottleneck: the devices waited for it {share:.0%} of "
+                f"{fold_name(row['fold'])}, epoch {row['epoch']}. {INPUT_REMEDY} See kit.diagnose."
+            )
+        for callback in self.callbacks:
+            on_leader(partial(_call_back, callback, dict(row)))
 
 
 def train_epoch(
@@ -262,10 +329,16 @@ def train_epoch(
     }
 
 
+def _call_back(callback: Callable[[dict[str, Any]], object], row: dict[str, Any]) -> None:
+    """Only slips become KitErrors. Any other exception, such as Optuna's TrialPruned, is a way to stop."""
+    with calling("callbacks", (TypeError, LookupError, NameError, AttributeError)):
+        callback(row)
+
+
 def _diverged(what: str) -> KitError:
     return KitError(
-        f"{what}, so the run has stopped. Earlier epochs are saved. "
-        "Lower learning_rate or set clip_norm, check any loss function of your own, and start in a new `out`."
+        f"{what}, so the run has stopped. Earlier epochs are saved. Lower learning_rate or set clip_norm, "
+        "check any loss function of your own, and pass overwrite=True or a new `out`."
     )
 
 
@@ -292,9 +365,10 @@ def _epoch_line(row: Mapping[str, Any], epochs: int, metric: str) -> str:
 def _fold_line(batches: TrainingBatches, examples: Examples, replicas: int) -> str:
     config = batches.config
     rule = "" if config.learning_rate else f" (1.25e-6 × {batches.size})"
+    rate = f"peak learning rate {schedule.peak_rate(config, batches.size):.3g}{rule}"
     line = (
         f"{fold_name(batches.fold).capitalize()}: steps_per_epoch = {batches.epoch_size} // "
         f"({config.batch_size} × {replicas}) = {batches.steps}, "
-        f"peak learning rate {schedule.peak_rate(config, batches.size):.3g}{rule}"
+        f"{'your own schedule' if callable(config.schedule) else rate}"
     )
     return "\n  ".join([line, *examples.describe_external(batches.training_rows)])

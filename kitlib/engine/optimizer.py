@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from kitlib._functions import calling, mistake
 from kitlib.config.recipe import Config
 
 _ADAMW_DECAY = 0.01
@@ -18,19 +19,17 @@ class Updater:
         self._is_kernel = [
             "kernel" in variable.name or variable.name == "embeddings" for variable in variables
         ]
-        shared = {"global_clipnorm": config.clip_norm, "weight_decay": config.weight_decay or None}
-        if config.optimizer == "sgd":
-            self.keras = keras.optimizers.SGD(momentum=config.momentum, **shared)
-        elif config.optimizer == "adamw" and config.weight_decay is None:
-            self.keras = keras.optimizers.AdamW(weight_decay=_ADAMW_DECAY, global_clipnorm=config.clip_norm)
-        else:
-            self.keras = keras.optimizers.Adam(**shared)  # Keras's weight_decay is the decoupled one.
-        others = [variable for variable, kernel in zip(variables, self._is_kernel, strict=True) if not kernel]
-        self.keras.exclude_from_weight_decay(var_list=others)
+        self.keras = _keras_optimizer(config)
+        if config.clip_norm:
+            self.keras.global_clipnorm = config.clip_norm
+        if not hasattr(self.keras, "_exclude_from_weight_decay"):  # The user's own choice stands.
+            others = [one for one, kernel in zip(variables, self._is_kernel, strict=True) if not kernel]
+            self.keras.exclude_from_weight_decay(var_list=others)
         self.keras.build(variables)
-        positions = {id(variable): index for index, variable in enumerate(self.keras.variables)}
-        self.count_index = positions[id(self.keras.iterations)]
-        self.rate_index = positions[id(self.keras.learning_rate)]
+        names = [variable.name for variable in self.keras.variables]
+        if "learning_rate" not in names:
+            raise mistake("optimizer", "has a schedule of its own. Give that as Config(schedule=...)")
+        self.count_index, self.rate_index = names.index("iteration"), names.index("learning_rate")
 
     def update(
         self, state: list[Any], gradients: list[Any], weights: list[Any], rate: Any
@@ -54,3 +53,17 @@ class Updater:
             return old + (1 - decay) * (new - old) if jnp.issubdtype(new.dtype, jnp.floating) else new
 
         return jax.tree.map(blend, averaged, weights)
+
+
+def _keras_optimizer(config: Config) -> keras.Optimizer:
+    if callable(config.optimizer):
+        with calling("optimizer"):
+            own = config.optimizer()
+        if not isinstance(own, keras.Optimizer) or own.built:
+            raise mistake("optimizer", f"function must return a new Keras optimizer, but gave {own!r}")
+        return own
+    if config.optimizer == "sgd":
+        return keras.optimizers.SGD(momentum=config.momentum, weight_decay=config.weight_decay or None)
+    if config.optimizer == "adamw" and config.weight_decay is None:
+        return keras.optimizers.AdamW(weight_decay=_ADAMW_DECAY)
+    return keras.optimizers.Adam(weight_decay=config.weight_decay or None)  # Keras's is the decoupled one.

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,20 @@ from kitlib.engine.step import PredictionStep, Weights, explaining_memory
 from kitlib.hardware.mesh import to_host
 from kitlib.inputs.batches import PredictionBatches
 from kitlib.inputs.feeder import Feeder
-from kitlib.inputs.pipeline import iterate, own_part, prediction_images
-from kitlib.inputs.readers import Images
+from kitlib.inputs.pipeline import own_part, prediction_images
+from kitlib.inputs.readers import Pixels
 
 IN_FLIGHT = 2  # Steps sent ahead of the one waited for, so that the devices never wait for Python.
-Member = tuple[Weights, Mapping[str, np.ndarray]]  # Weights on the devices, and every row's encoded metadata.
+Member = tuple[Weights, Mapping[str, np.ndarray]]  # Weights on the devices, and the metadata of the rows.
 
 
 class Predictor:
     def __init__(
-        self, step: PredictionStep, images: Images, rows: np.ndarray, ids: np.ndarray, views: int
+        self, step: PredictionStep, pixels: Pixels, rows: np.ndarray, ids: np.ndarray, views: int
     ) -> None:
-        self._step, self._images = step, images
+        self._step, self._pixels = step, pixels
         self.batches = PredictionBatches(step.config, rows, ids, step.batch, views)
         self._own = step.placement.own_rows(step.batch)
-        self._dataset = prediction_images(self.batches, images, self._own)
 
     @property
     def calls(self) -> int:
@@ -60,14 +60,12 @@ class Predictor:
     def device_batches(self, members: Sequence[Member]) -> Generator[list[dict[str, Any]], None, None]:
         """For each view of each batch, the step's input for each member."""
         batches, split = self.batches, self._step.placement.split
-        pixels = iterate(self._dataset, self._images, batches.rows, range(batches.count))
-        for number in range(batches.count):
-            rows = batches.rows(number)[self._own]
-            metadata = [
-                split({name: values[rows] for name, values in encoded.items()}) for _, encoded in members
-            ]
-            for view in range(batches.views):
-                if view < batches.host_views:
-                    images = split(next(pixels))
-                draws = split(own_part(batches.draws(number, view), self._own))
-                yield [{"images": images, "draws": draws, "metadata": own} for own in metadata]
+        with closing(prediction_images(batches, self._pixels, self._own)) as pixels:
+            for number in range(batches.count):
+                places = batches.positions(number)[self._own]
+                metadata = [split(own_part(dict(encoded), places)) for _, encoded in members]
+                for view in range(batches.views):
+                    if view < batches.host_views:
+                        images = split(next(pixels))
+                    draws = split(own_part(batches.draws(number, view), self._own))
+                    yield [{"images": images, "draws": draws, "metadata": own} for own in metadata]

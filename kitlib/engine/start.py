@@ -1,6 +1,7 @@
 """The weights that each fold starts from."""
 
 import hashlib
+import json
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError, some
 from kitlib.config.catalog import HUB, NAMED_WEIGHTS
 from kitlib.config.recipe import Config
+from kitlib.engine.step import TrainingStep, Weights
 from kitlib.hardware.hosts import on_leader
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.metadata import Encoder
@@ -27,11 +29,14 @@ class StartingWeights:
         is_run = on_leader(lambda: not named and RunFolder(config.weights).exists)
         self._earlier = RunFolder(config.weights) if is_run else None
 
+    def lies_in(self, folder: RunFolder) -> bool:
+        return self._earlier is not None and self._earlier.path.resolve() == folder.path.resolve()
+
     def digest(self) -> str | None:
         """Of local weights, so that a run knows them under another path."""
         digest = hashlib.sha256()
         if self._earlier is not None:
-            digest.update(self._earlier.manifest().config.replace(weights=None).to_json().encode())
+            digest.update(_as_format_1(self._earlier.manifest().config.replace(weights=None)).encode())
         elif self._path is not None and self._path.is_file():
             with self._path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
@@ -58,9 +63,9 @@ class StartingWeights:
                 "Its models have seen rows that would now be scored. Use its table, load_run(...).table, or "
                 "other weights."
             )
-        if missing := [fold for fold in folds if not self._earlier.fold(fold).finished]:
-            raise KitError(f"{name} has no finished model for fold {some(missing)}. Finish it first.")
         earlier = self._earlier.manifest()
+        if missing := [fold for fold in folds if not self._earlier.folds(earlier)[fold].trained]:
+            raise KitError(f"{name} has no finished model for fold {some(missing)}. Finish it first.")
         if (earlier.task, earlier.metadata_sizes) != (examples.task, examples.metadata_sizes):
             raise KitError(f"{name} has other classes or metadata. Use the same, or other weights.")
 
@@ -68,10 +73,18 @@ class StartingWeights:
         if self._earlier is None:
             self.backbone.load_weights(network.backbone, self._weights)
 
-    def load_fold(self, network: Network, fold: int, rows: np.ndarray) -> Encoder:
-        """Set the fold's own weights, if it has any, and give the metadata encoder that goes with them."""
-        if self._earlier is None:
-            return Encoder.fit(self._examples.metadata.iloc[rows], self._examples.metadata_sizes)
-        earlier = self._earlier.fold(fold)
-        network.set_weights(on_leader(earlier.weights), earlier.path)
-        return on_leader(earlier.result).encoder
+    def of_fold(self, step: TrainingStep, fold: int, rows: np.ndarray) -> tuple[Weights | None, Encoder]:
+        """The fold's own weights, if it has any, and the metadata encoder that goes with them."""
+        if (folder := self._earlier) is None:
+            return None, Encoder.fit(self._examples.metadata.iloc[rows], self._examples.metadata_sizes)
+        earlier = on_leader(lambda: folder.folds(folder.manifest())[fold])
+        return step.weights_from(on_leader(earlier.weights), earlier.path), on_leader(earlier.result).encoder
+
+
+def _as_format_1(config: Config) -> str:
+    """The text whose digest released runs hold, without what a config has gained since."""
+    later = ("aux_targets", "case_pool", "interpolation", "digest")
+    settings = json.loads(
+        config.to_json(), object_hook=lambda one: {k: one[k] for k in one if k not in later}
+    )
+    return json.dumps({**settings, "version": 1}, indent=1)

@@ -1,7 +1,8 @@
 """The training step and the prediction step. Each is compiled once, ahead of time, for fixed shapes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,28 +12,36 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config
+from kitlib.config.recipe import Config, shape_of
+from kitlib.engine.compile_cache import compile_once
+from kitlib.engine.losses import auxiliary_loss, mean_loss
 from kitlib.engine.optimizer import Updater
 from kitlib.hardware.batch import global_batch
-from kitlib.hardware.hosts import say
 from kitlib.hardware.mesh import Placement
 from kitlib.inputs.augmentation import effects
 from kitlib.inputs.batches import training_draws, view_draws
+from kitlib.inputs.keys import key
+from kitlib.inputs.targets import Scale, auxiliary_labels
 from kitlib.models.layers import building
 from kitlib.models.network import Network
-from kitlib.tasks.kinds import Array, Task
 
 Weights = tuple[list[Any], list[Any]]  # Keras's trainable and non-trainable variables.
 State = dict[str, Any]
+_RANDOM_STATE = "seed_generator_state"
 
 
 class PredictionStep:
     """Any Keras model's outputs for one view of one global batch."""
 
     def __init__(
-        self, model: keras.Model, config: Config, placement: Placement, metadata_sizes: Mapping[str, int]
+        self,
+        model: keras.Model,
+        config: Config,
+        placement: Placement,
+        metadata_sizes: Mapping[str, int],
+        precision: str,
     ) -> None:
-        self.model, self.config, self.placement = model, config, placement
+        self.model, self.config, self.placement, self.precision = model, config, placement, precision
         self.batch = global_batch(config.batch_size, placement.hardware.replicas)
         self._metadata_sizes = metadata_sizes
 
@@ -56,26 +65,33 @@ class PredictionStep:
         def prediction_step(weights: Weights, batch: Mapping[str, Any]) -> Any:
             return self.forward(weights, batch, training=False)[0].astype("float32")
 
-        draws = view_draws(self.config, np.zeros(self.batch, np.uint64), 0, random=False)
+        draws = view_draws(self.config, np.zeros(1, np.uint64), 0, random=False)
         step = jax.jit(prediction_step, out_shardings=self.placement.everywhere)
-        return step.lower(_shapes(self.weights(), self.placement.everywhere), self.batch_shapes(draws=draws))
+        with _multiplying_in(self.precision):
+            return step.lower(
+                _shapes(self.weights(), self.placement.everywhere), self.batch_shapes(draws=draws)
+            )
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
         with explaining_memory(self.config):
-            return self.lower().compile()
+            return compile_once(self.lower(), self.placement.hardware)
 
-    def batch_shapes(self, **extra: Any) -> Any:
+    def batch_shapes(self, **one_row: Any) -> Any:
+        """Of a global batch, from one row of whatever it holds beside the images and the metadata."""
         categories = sum(size > 0 for size in self._metadata_sizes.values())
         widths = {
             "categories": (categories, np.int32),
             "numbers": (2 * (len(self._metadata_sizes) - categories), np.float32),
         }
-        metadata = {
-            name: np.empty((self.batch, width), dtype) for name, (width, dtype) in widths.items() if width
-        }
-        images = np.empty((self.batch, self.config.size, self.config.size, 3), np.uint8)
-        return _shapes({"images": images, "metadata": metadata, **extra}, self.placement.by_example)
+        metadata = {name: np.empty((1, width), dtype) for name, (width, dtype) in widths.items() if width}
+        images = np.empty((1, *shape_of(self.config), 3), np.uint8)
+        return jax.tree.map(
+            lambda row: jax.ShapeDtypeStruct(
+                (self.batch, *row.shape[1:]), row.dtype, sharding=self.placement.by_example
+            ),
+            {"images": images, "metadata": metadata, **one_row},
+        )
 
 
 class TrainingStep:
@@ -83,26 +99,32 @@ class TrainingStep:
 
     def __init__(self, blueprint: Blueprint, precision: str, placement: Placement) -> None:
         self.config, self.task, self.placement = blueprint.config, blueprint.task, placement
-        self.network = Network(blueprint, precision)
+        self.blueprint, self.network = blueprint, Network(blueprint, precision)
         self.prediction = PredictionStep(
-            self.network.logits, self.config, placement, blueprint.metadata_sizes
+            self.network.logits, self.config, placement, blueprint.metadata_sizes, precision
         )
         with building(precision, self.config.seed):
             self.updater = Updater(self.config, self.network.logits.trainable_variables)
 
-    def initial_state(self) -> State:
-        weights = self.prediction.weights()
-        state = {"weights": weights, "optimizer": _values(self.updater.keras.variables)}
-        return {**state, "average": weights} if self.config.ema else state
+    def initial_state(self, fold: int = 0, weights: Weights | None = None) -> State:
+        """From these weights, or else the model's own. Each fold has its own stream of dropout."""
+        trainable, fixed = weights or self.prediction.weights()
+        salt = np.array([key(fold)[0] >> 33, 0], np.uint32)
+        names = (variable.name for variable in self.network.logits.non_trainable_variables)
+        fixed = [
+            value ^ salt if name == _RANDOM_STATE else value for name, value in zip(names, fixed, strict=True)
+        ]
+        state = {"weights": (trainable, fixed), "optimizer": _values(self.updater.keras.variables)}
+        return {**state, "average": state["weights"]} if self.config.ema else state
 
     def lower(self) -> jax.stages.Lowered:
         def loss_of(
             trainable: list[Any], fixed: list[Any], batch: Mapping[str, Any]
         ) -> tuple[Any, list[Any]]:
             (logits, penalty), fixed = self.prediction.forward((trainable, fixed), batch, training=True)
-            return mean_loss(
-                self.config, self.task, batch["labels"], logits, batch["weights"]
-            ) + penalty, fixed
+            main, auxiliary = logits[:, : self.task.outputs], logits[:, self.task.outputs :]
+            loss = mean_loss(self.config, self.task, batch["labels"], main, batch["weights"])
+            return loss + auxiliary_loss(self.blueprint, batch["auxiliary"], auxiliary) + penalty, fixed
 
         def training_step(state: State, batch: Mapping[str, Any], rate: Any) -> tuple[State, Any]:
             (loss, fixed), gradients = jax.value_and_grad(loss_of, has_aux=True)(*state["weights"], batch)
@@ -114,28 +136,33 @@ class TrainingStep:
                 after["average"] = self.updater.average(state["average"], after["weights"], optimizer)
             return after, loss
 
-        size, everywhere = self.prediction.batch, self.placement.everywhere
-        labels = np.zeros((size, self.task.outputs), np.float32)
+        everywhere, labels = self.placement.everywhere, np.zeros((1, self.task.outputs), np.float32)
+        heads = self.blueprint.auxiliary_sizes.items()
         batch = self.prediction.batch_shapes(
-            draws=training_draws(self.config, np.zeros(size, np.uint64))[0],
+            draws=training_draws(self.config, np.zeros(1, np.uint64))[0],
             labels=labels,
-            weights=self.task.loss_weights(labels, np.arange(size), None),
+            weights=self.task.loss_weights(labels, np.arange(1), None),
+            auxiliary={name: auxiliary_labels(classes, np.zeros(1), Scale()) for name, classes in heads},
         )
         step = jax.jit(training_step, out_shardings=everywhere, donate_argnums=0)
-        return step.lower(
-            _shapes(self.initial_state(), everywhere), batch, _shapes(np.float32(0), everywhere)
-        )
+        with _multiplying_in(self.prediction.precision):
+            return step.lower(
+                _shapes(self.initial_state(), everywhere), batch, _shapes(np.float32(0), everywhere)
+            )
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
         with explaining_memory(self.config):
-            return self.lower().compile()
+            return compile_once(self.lower(), self.placement.hardware)
 
-    def compile(self) -> None:
-        """Both steps, before any is timed."""
-        if "compiled" not in vars(self):
-            say("Compiling the steps, once for all folds. A large backbone takes minutes.")
-            _ = self.compiled, self.prediction.compiled
+    def compile(self, meanwhile: Callable[[Callable[[], bool]], object]) -> None:
+        """Both steps side by side. `meanwhile` is given a function that says whether they are done."""
+        hardware = self.placement.hardware
+        with explaining_memory(self.config), ThreadPoolExecutor(2) as pool:
+            # Tracing holds Python's lock, so only the compiler's own work goes to the threads.
+            jobs = [pool.submit(compile_once, step.lower(), hardware) for step in (self, self.prediction)]
+            meanwhile(lambda: all(job.done() for job in jobs))
+            self.compiled, self.prediction.compiled = (job.result() for job in jobs)
 
     def stored_weights(self, weights: Weights) -> list[np.ndarray]:
         """Host weights in the order of Keras's `model.weights`, which leaves out the random state."""
@@ -144,9 +171,23 @@ class TrainingStep:
         values = dict(zip(map(id, variables), [*weights[0], *weights[1]], strict=True))
         return [values[id(weight)] for weight in model.weights]
 
+    def weights_from(self, stored: list[np.ndarray], source: object) -> Weights:
+        """The reverse of `stored_weights`, which leaves the model's own values as they are."""
+        model = self.network.logits
+        self.network.check_fit(stored, source)
+        values = dict(zip(map(id, model.weights), stored, strict=True))
+        groups = (model.trainable_variables, model.non_trainable_variables)
+        trainable, fixed = ([values.get(id(one), np.asarray(one.value)) for one in group] for group in groups)
+        return trainable, fixed
+
+
+def _multiplying_in(precision: str) -> Any:
+    """A TPU multiplies float32 in bfloat16 unless it is told otherwise."""
+    return jax.default_matmul_precision("float32") if precision == "float32" else nullcontext()
+
 
 def _values(variables: list[keras.Variable]) -> list[np.ndarray]:
-    return [np.array(variable.value) for variable in variables]
+    return [np.asarray(variable.value) for variable in variables]
 
 
 def _shapes(arrays: Any, sharding: jax.sharding.Sharding) -> Any:
@@ -167,17 +208,3 @@ def explaining_memory(config: Config) -> Iterator[None]:
             "Lower either, or use setup(cores_per_replica=2). kit.preflight finds a size that fits, without "
             "a TPU."
         ) from error
-
-
-def mean_loss(config: Config, task: Task, labels: Array, logits: Array, weights: Array) -> Array:
-    """It takes JAX arrays inside the step, and NumPy arrays for validation."""
-    labels = task.smoothed(labels, config.label_smoothing)
-    if not callable(config.loss):
-        return (task.losses(config.loss, labels, logits, config.focal_gamma) * weights).mean()
-    losses = config.loss(labels, task.activate(logits))
-    if getattr(losses, "shape", None) not in (labels.shape[:1], labels.shape, (len(labels), 1)):
-        raise KitError(
-            f"Your loss function must return one loss per example, of shape {labels.shape[:1]}, "
-            f"but gave shape {getattr(losses, 'shape', ())}. Leave the mean to the kit."
-        )
-    return (losses.reshape(len(labels), -1) * weights).mean()

@@ -39,6 +39,14 @@ class Budget:
         if on_leader(lambda: machine.seconds_used() + _SAFETY * self.seconds(steps, calls) >= limit):
             raise OutOfTime
 
+    def why_stopped(self) -> str:
+        used = on_leader(machine.seconds_used)
+        start = "this process" if machine.platform() == "local" else "this machine"
+        return (
+            f"Stopping here: what comes next would not end within hours={self.hours:g}, which counts from "
+            f"the start of {start}, {duration(used)} ago. Go on in a new session, or raise `hours`."
+        )
+
 
 def duration(seconds: float) -> str:
     """

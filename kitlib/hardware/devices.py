@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,7 @@ class Hardware:
 
 
 _current: Hardware | None = None
+once_keras_is_loaded: list[Callable[[], object]] = []  # What higher packages want `setup` to do.
 
 
 def setup(
@@ -96,7 +97,7 @@ def setup(
     """
     global _current
     check_choice("require", require, (None, "tpu", "gpu", "cpu"))
-    simulate = None if simulate is None else whole_number("simulate", simulate, 1)
+    simulate = None if simulate is None else whole_number("simulate", simulate, 1, 256)
     cores_per_replica = whole_number("cores_per_replica", cores_per_replica, 1)
     if simulate and require in ("tpu", "gpu"):
         raise KitError(
@@ -114,6 +115,8 @@ def setup(
             + WHERE_TO_CHOOSE[hardware.platform]
         )
     configure_keras(hardware)
+    for action in once_keras_is_loaded:
+        action()
     _current = hardware
     several_hosts.say(str(hardware))
     return hardware

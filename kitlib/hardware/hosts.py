@@ -56,7 +56,7 @@ def say(message: str) -> None:
 
 
 def on_leader(action: Callable[[], T]) -> T:
-    """Run `action` on the first host, and give every host its result or its KitError.
+    """Run `action` on the first host, and give every host its result or its error.
 
     So only one host needs the run folder, and all take the same decisions.
     """
@@ -64,16 +64,24 @@ def on_leader(action: Callable[[], T]) -> T:
         return action()
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    message = b""
+    message, failure = b"", None
     if is_leader():
         try:
             message = pickle.dumps(action())  # It only travels between this job's hosts, and is never stored.
-        except KitError as error:
-            message = pickle.dumps(error)
+        except BaseException as error:  # Whatever it is, the others must not wait for ever.
+            failure, message = error, _portable(error)
     # A power of two, because each new length is a new compilation.
     buffer = np.zeros(1 << int(broadcast_one_to_all(np.int32(len(message).bit_length()))), np.uint8)
     buffer[: len(message)] = np.frombuffer(message, np.uint8)
     result = pickle.loads(np.asarray(broadcast_one_to_all(buffer), np.uint8).tobytes())
-    if isinstance(result, KitError):
-        raise result
+    if isinstance(result, BaseException):
+        raise failure or result
     return result
+
+
+def _portable(error: BaseException) -> bytes:
+    try:
+        pickle.loads(message := pickle.dumps(error))
+    except Exception:
+        return pickle.dumps(KitError(f"The first host stopped with {error!r}. Its output has the details."))
+    return message

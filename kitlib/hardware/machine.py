@@ -1,6 +1,7 @@
 """Facts about this machine, read from its environment and files and never from the network."""
 
 import os
+import resource
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -47,13 +48,34 @@ def seconds_used() -> float:
     return uptime - started / os.sysconf("SC_CLK_TCK")
 
 
-def available_memory() -> int:
-    """Bytes that this process could still take, within a container's limit if there is one."""
-    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    with suppress(OSError, IndexError):
-        available = int((PROC / "meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+def cores() -> int:
+    """Those that this process may run on, within a container's quota if there is one."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups():
         with suppress(OSError, ValueError):
-            resident = int((PROC / "self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            available = min(available, int((CGROUP / limit).read_text()) - resident)
-    return available
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            count = min(count, -(-quota // period))
+    return count
+
+
+def available_memory() -> int:
+    """Bytes that this process could still take, within its own limit and its containers'."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    available, mapped, resident = page * os.sysconf("SC_PHYS_PAGES") // 2, 0, 0
+    with suppress(OSError, IndexError, ValueError):
+        available = int((PROC / "meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+        mapped, resident = (int(pages) * page for pages in (PROC / "self/statm").read_text().split()[:2])
+    for group in _control_groups():
+        for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                available = min(available, int((group / limit).read_text()) - resident)
+    own = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return max(0, available if own == resource.RLIM_INFINITY else min(available, own - mapped))
+
+
+def _control_groups() -> list[Path]:
+    """This process's own, and those around it."""
+    with suppress(OSError, IndexError):
+        own = Path((PROC / "self/cgroup").read_text().split("0::/")[1].strip())
+        return [CGROUP / group for group in (own, *own.parents)]
+    return [CGROUP]

@@ -25,9 +25,11 @@ class Placement:
         return slice(start, start + share)
 
     def replicate(self, arrays: Any) -> Any:
-        # A copy, since a CPU device can alias NumPy's memory and the step overwrites its state.
+        # A CPU device can alias NumPy's memory, and the step overwrites its state.
+        own = np.array if self.hardware.accelerator == "cpu" else np.asarray
+
         def place(array: np.ndarray) -> jax.Array:
-            return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: np.array(array))
+            return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: own(array))
 
         return jax.tree.map(place, arrays)
 
@@ -39,4 +41,6 @@ class Placement:
 
 
 def to_host(replicated: Any) -> Any:
-    return jax.tree.map(lambda array: np.array(array.addressable_data(0)), replicated)
+    """A copy that outlives the devices' arrays. All transfers start before the first is waited for."""
+    local = jax.tree.map(lambda array: array.addressable_data(0), replicated)
+    return jax.tree.map(np.array, jax.device_get(local))

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib.config.recipe import Config, augment_of
+from kitlib.config.recipe import Config, augment_of, shape_of
 from kitlib.config.schedule import validates
 from kitlib.data.ids import bare_ids
 from kitlib.hardware.batch import global_batch, steps_per_epoch
 from kitlib.inputs.augmentation.draws import Draws, draw_effects, draw_mixing, warps
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.keys import id_keys, key, shuffled
+from kitlib.inputs.targets import Scale, auxiliary_labels
 
 
 class TrainingBatches:
@@ -27,9 +28,17 @@ class TrainingBatches:
         self.epoch_size = sampler.size
         self.size = global_batch(config.batch_size, replicas)
         self.steps = steps_per_epoch(self.epoch_size, config.batch_size, replicas)
-        self._order = lru_cache(16)(sampler.order)
+        self._order = lru_cache(4)(sampler.order)
         self._labels, self.outputs = examples.labels, examples.task.outputs
-        self._weights = examples.task.loss_weights(examples.labels, self._order(0), config.class_weights)
+        # From a whole pass, since a short epoch can lack a rare class.
+        self._weights = examples.task.loss_weights(
+            examples.labels, sampler.one_pass(0, 0), config.class_weights
+        )
+        self.scale = Scale.fit(examples.labels[self.training_rows]) if examples.task.scaled else Scale()
+        self._auxiliary = {
+            name: (classes, values, Scale.fit(values[self.training_rows, None]))
+            for name, (classes, values) in examples.auxiliary.items()
+        }
 
     def rows(self, step: int) -> np.ndarray:
         epoch, positions = self._place(step)
@@ -42,12 +51,20 @@ class TrainingBatches:
         """All that the step takes, but the images."""
         rows = self.rows(step)
         draws, other = training_draws(self.config, self.keys(step))
-        labels, weights = (
-            values[rows] * (1 - other) + np.roll(values[rows], 1, axis=0) * other
-            for values in (self._labels, self._weights)
-        )
-        own = {name: values[rows] for name, values in metadata.items()}
-        return {"draws": draws, "metadata": own, "labels": labels, "weights": weights}
+
+        def mixed(values: np.ndarray) -> np.ndarray:
+            return values * (1 - other) + np.roll(values, 1, axis=0) * other
+
+        return {
+            "draws": draws,
+            "metadata": {name: values[rows] for name, values in metadata.items()},
+            "labels": mixed(self.scale.apply(self._labels[rows])),
+            "weights": mixed(self._weights[rows]),
+            "auxiliary": {
+                name: mixed(auxiliary_labels(classes, values[rows], scale))
+                for name, (classes, values, scale) in self._auxiliary.items()
+            },
+        }
 
     def work(self, epochs_done: int = 0, test_rows: int = 0) -> tuple[int, int]:
         """The training steps and the prediction calls that the fold still needs."""
@@ -62,18 +79,18 @@ class TrainingBatches:
 
 
 def training_draws(config: Config, keys: np.ndarray) -> tuple[Draws, np.ndarray]:
-    mixing, other = draw_mixing(augment_of(config), keys, config.size)
-    return {**draw_effects(augment_of(config), keys, config.size), **mixing}, other
+    mixing, other = draw_mixing(augment_of(config), keys, shape_of(config))
+    return {**draw_effects(augment_of(config), keys, shape_of(config)), **mixing}, other
 
 
 class PredictionBatches:
-    """`rows` in order, in batches of one size: the last is padded by repeating its last row."""
+    """`rows`, whose `ids` these are, in order and in batches of one size: the last repeats its last row."""
 
     def __init__(self, config: Config, rows: np.ndarray, ids: np.ndarray, size: int, views: int) -> None:
         self.config, self.size, self.views, self.total = config, size, views, len(rows)
         self.count = -(-len(rows) // size)
         self._rows = rows
-        self._id_keys = id_keys(bare_ids(ids[rows]))
+        self._id_keys = id_keys(bare_ids(ids))
         self.random = config.tta_views == "augment" and views > 1
         # Only a random warp or crop needs new pixels from the host. Other views are made on the chip.
         self.host_views = views if self.random and (warps(augment_of(config)) or config.crop_from) else 1
@@ -82,15 +99,15 @@ class PredictionBatches:
         return np.arange(batch * self.size, (batch + 1) * self.size) < self.total
 
     def rows(self, batch: int) -> np.ndarray:
-        return self._rows[self._positions(batch)]
+        return self._rows[self.positions(batch)]
 
     def keys(self, batch: int, view: int) -> np.ndarray:
-        return key(self.config.seed, self._id_keys[self._positions(batch)], view)
+        return key(self.config.seed, self._id_keys[self.positions(batch)], view)
 
     def draws(self, batch: int, view: int) -> Draws:
         return view_draws(self.config, self.keys(batch, view), view, self.random)
 
-    def _positions(self, batch: int) -> np.ndarray:
+    def positions(self, batch: int) -> np.ndarray:
         return np.arange(batch * self.size, (batch + 1) * self.size).clip(max=self.total - 1)
 
 
@@ -98,7 +115,7 @@ def view_draws(config: Config, keys: np.ndarray, view: int, random: bool) -> Dra
     """The same entries for every view, so that validation and all views share one compiled step."""
     if config.tta_views == "flips":
         return {"flips": np.tile(np.array([view & 1, view & 2, view & 4], bool), (len(keys), 1))}
-    draws = draw_effects(augment_of(config), keys, config.size)
+    draws = draw_effects(augment_of(config), keys, shape_of(config))
     return draws if random else {name: np.zeros_like(values) for name, values in draws.items()}
 
 
@@ -113,9 +130,9 @@ class Sampler:
 
     def order(self, epoch: int) -> np.ndarray:
         passes = -(-self.size // self._per_pass)
-        return np.concatenate([self._one_pass(epoch, number) for number in range(passes)])[: self.size]
+        return np.concatenate([self.one_pass(epoch, number) for number in range(passes)])[: self.size]
 
-    def _one_pass(self, epoch: int, number: int) -> np.ndarray:
+    def one_pass(self, epoch: int, number: int) -> np.ndarray:
         key = (*self._key, epoch, number)
         # np.resize repeats whole copies first, so up-sampling treats all rows alike.
         drawn = [

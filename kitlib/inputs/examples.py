@@ -7,8 +7,10 @@ import pandas as pd
 
 from kitlib._arguments import as_list
 from kitlib._errors import KitError, some, warn
-from kitlib.config.recipe import Config, source_size
+from kitlib.config.blueprint import Blueprint
+from kitlib.config.recipe import Config, source_shape
 from kitlib.data.ids import bare_ids
+from kitlib.data.images.decoding import Preprocessing
 from kitlib.data.records.records import Records, check_records, stored_images, unrecorded_rows
 from kitlib.data.tables.table import (
     FOLD,
@@ -21,7 +23,9 @@ from kitlib.data.tables.table import (
 )
 from kitlib.inputs.external import External, external_labels, label_words, renamed_frame
 from kitlib.inputs.metadata import as_numbers, as_word, column_sizes, require_columns
+from kitlib.inputs.targets import auxiliary_column
 from kitlib.tasks.kinds import Multiclass, Task
+from kitlib.tasks.metrics import metric_for
 
 ALL_ROWS = -1  # The "fold" of a final fit: like rows in fold -1, nothing is validated on.
 
@@ -42,19 +46,30 @@ class Examples:
         self.source = np.repeat(np.arange(len(self.records)), [len(records) for records in self.records])
         self.groups = np.concatenate([group_keys(records.table) for records in self.records])
         # By id, because other people's records may hold the same patient under another code.
-        listed = [pd.Series(group_keys(rows), bare_ids(rows.ids)) for rows in (table, unrecorded_rows(train))]
+        listed = [
+            pd.Series(group_keys(rows), bare_ids(rows.ids))
+            for rows in (table, unrecorded_rows(train))
+            if rows
+        ]
         self._groups_in_table = pd.Index(pd.concat(listed).reindex(self.ids))
         self.folds = fold_numbers(table) if FOLD in table.frame else np.full(len(table), ALL_ROWS)
         self.metadata = self._metadata(config.metadata)
         self.metadata_sizes = column_sizes(self.metadata, config.metadata)
+        self.auxiliary = {name: auxiliary_column(self._column(name)) for name in config.aux_targets or ()}
         # Sorted, so that the order of a table's rows or of its shards changes nothing.
         self.by_id = np.lexsort((self.ids.astype(str), self.source))
-        smallest = min(stored_images(records).preprocessing.size for records in self.records)
-        if smallest < source_size(config):
-            warn(
-                f"Records of {smallest} px are enlarged to {source_size(config)} px, which adds no detail. "
-                "Write larger records, or lower the size."
-            )
+        for records in self.records:
+            check_records_suit(records, stored_images(train).preprocessing, "The external records")
+            stored = stored_images(records).preprocessing
+            if np.less(stored.shape, source_shape(config)).any():
+                warn(
+                    f"Records of {stored.size} px are enlarged to {config.crop_from or config.size} px, "
+                    "which adds no detail. Write larger records, or lower the size."
+                )
+
+    def blueprint(self, config: Config, architecture: str | None = None) -> Blueprint:
+        heads = {name: classes for name, (classes, _) in self.auxiliary.items()}
+        return Blueprint(config, self.task, self.metadata_sizes, architecture, heads)
 
     def fold_numbers(self) -> list[int]:
         return sorted(set(self.folds.tolist()) - {ALL_ROWS}) or [ALL_ROWS]
@@ -78,6 +93,12 @@ class Examples:
             for index, records in enumerate(self.records[1:])
         ]
 
+    def _column(self, name: str) -> pd.Series:
+        """Of every row. It is missing where an external table lacks it."""
+        require_columns(self.table.frame, [name], "The training table", "Correct `aux_targets`.")
+        frames = [self.table.frame, *map(renamed_frame, self.external)]
+        return pd.concat([frame.filter([name]) for frame in frames], ignore_index=True)[name]
+
     def _metadata(self, columns: Sequence[str]) -> pd.DataFrame:
         own = self.table.frame
         require_columns(own, columns, "The training table", "Correct `metadata`.")
@@ -91,6 +112,15 @@ class Examples:
             }
             frames.append(frame[list(columns)].assign(**numbers))
         return pd.concat(frames, ignore_index=True)
+
+
+def check_records_suit(records: Records, trained_on: Preprocessing, which: str) -> None:
+    own, wanted = stored_images(records).preprocessing.preprocess, trained_on.preprocess
+    if own != wanted:
+        raise KitError(
+            f"{which} were written with preprocess={own}, and the training records with preprocess={wanted}. "
+            "Write both with the same function."
+        )
 
 
 def fold_name(fold: int) -> str:
@@ -111,6 +141,16 @@ def _check_task(config: Config, table: Table) -> None:
         raise KitError(
             f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it."
         )
+    metric_for(config.metric, task := task_of(table))
+    if not callable(config.loss):
+        task.loss_named(config.loss)
+    if task.scaled and config.ensemble != "mean":
+        raise KitError(
+            f'ensemble={config.ensemble!r} would lose the units of a {table.task} target. Use "mean".'
+        )
+    for name in ("label_smoothing", "class_weights") if task.scaled else ():
+        if getattr(config, name):
+            raise KitError(f"{name} is for classes, but this table's task is {table.task}. Leave it out.")
     for name in ("train_target", "positive_share"):
         if getattr(config, name) is not None and table.task != "binary":
             raise KitError(

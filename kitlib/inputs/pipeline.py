@@ -1,115 +1,157 @@
-"""The two tf.data pipelines, for training and for prediction: parallel reads, decoding and warping.
+"""The two pipelines, for training and for prediction. Threads fill parts of uint8 batches, a few ahead.
 
 Records are read by offset, and not streamed through a shuffle buffer. That gives a true shuffle, exact
 resuming, and folds that never touch each other's images. `own` is this host's rows of each global batch.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, augment_of, source_size
-from kitlib.inputs.augmentation.draws import FRACTION_BITS, draw_warps, warps
+from kitlib.config.recipe import Config, augment_of, shape_of, source_shape
+from kitlib.hardware import machine
+from kitlib.inputs.augmentation import on_host, own_function
+from kitlib.inputs.augmentation.draws import draw_warps, warps
 from kitlib.inputs.batches import PredictionBatches, TrainingBatches
-from kitlib.inputs.readers import Images
+from kitlib.inputs.readers import Pixels
 
-Dataset = Any
-ByBatch = Callable[[int], np.ndarray]
-_PARALLEL_READS = 8  # Batches. Reads wait for a network disk, so this is not tied to the cores.
-_PREFETCH = 2
+Fill = Callable[[np.ndarray, slice], None]  # Writes these rows of a batch into the array that it is given.
 INPUT_REMEDY = (
     "Write the records at the size you train at, keep them on a local disk, "
     'or use augment="light", which leaves the host nothing but decoding.'
 )
+_PIXELS_A_TASK, _IMAGES_A_TASK = 1_200_000, 32
+_BYTES_AHEAD = 2**28
+SECONDS_IN_SERIES = (
+    25e-6  # At most this of an image's time is under Python's lock, which more cores do not shorten.
+)
 
 
 def training_batches(
-    batches: TrainingBatches, images: Images, metadata: Mapping[str, np.ndarray], own: slice, steps: range
+    batches: TrainingBatches, pixels: Pixels, metadata: Mapping[str, np.ndarray], own: slice, steps: range
 ) -> Generator[dict[str, Any], None, None]:
     """Everything that the training step takes, for each of `steps`."""
-    numbers = tensorflow().data.Dataset.range(steps.start, steps.stop)
-    dataset = training_images(batches.config, images, own, numbers, batches.rows, batches.keys)
-    for step, pixels in zip(steps, iterate(dataset, images, batches.rows, steps), strict=True):
-        yield {"images": pixels, **own_part(batches.inputs(step, metadata), own)}
+    fill = training_fill(batches.config, pixels)
+    fills = (fill(batches.rows(step)[own], batches.keys(step)[own]) for step in steps)
+    images = in_parallel(fills, own.stop - own.start, shape_of(batches.config))
+
+    def joined() -> Generator[dict[str, Any], None, None]:
+        with closing(images):
+            for step, batch in zip(steps, images, strict=True):
+                yield {"images": batch, **own_part(batches.inputs(step, metadata), own)}
+
+    return joined()  # Not a generator itself, so that a mistake in the user's function shows at once.
 
 
-def training_images(
-    config: Config,
-    images: Images,
-    own: slice,
-    steps: Dataset,
-    rows: ByBatch,
-    keys: ByBatch,
-    decoded: Any = None,
-) -> Dataset:
-    """(step, warped uint8 images) for each of `steps`. A `decoded` image stands in for all, for timing."""
-    tf, augment = tensorflow(), augment_of(config)
-    warped = warps(augment) or config.crop_from is not None
+def training_fill(config: Config, pixels: Pixels) -> Callable[[np.ndarray, np.ndarray], Fill]:
+    """From a batch's rows and keys to the work on it: the crop and the warp, then the user's function."""
+    augment, shape = augment_of(config), shape_of(config)
+    function = None if augment.function is None else own_function.in_place(augment.function, shape)
 
-    def extras(step: int) -> list[np.ndarray]:
-        own_keys = keys(step)[own]
-        tables = _warp_tables(config, own_keys) if warped else np.zeros(len(own_keys), np.int32)
-        return [tables, own_keys.view(np.int32).reshape(-1, 2)]
+    def of_batch(rows: np.ndarray, keys: np.ndarray) -> Fill:
+        place = _warping(config, keys) if warps(augment) or config.crop_from else _centring
 
-    def prepare(step: Any, encoded: Any, tables: Any, seed: Any) -> tuple[Any, Any]:
-        image = _decode(encoded, source_size(config)) if decoded is None else decoded
-        if warped:
-            image = _warp(config, image, tables)
-        if augment.function is not None:
-            image = _apply_users(augment.function, image, tf.ensure_shape(seed, [2]))
-        return step, image
+        def fill(out: np.ndarray, part: slice) -> None:
+            place(pixels.get(rows[part]), out, part)
+            if function:
+                function(out, keys[part])
 
-    return _batch(parallel_map(_read(images, own, steps, rows, extras), prepare), own)
+        return fill
+
+    return of_batch
 
 
-def prediction_images(batches: PredictionBatches, images: Images, own: slice) -> Dataset:
-    """(number, uint8 images): each batch `host_views` times in a row, decoded once."""
-    tf, config = tensorflow(), batches.config
-    numbers, size, count = tf.data.Dataset.range(batches.count), source_size(config), own.stop - own.start
+def prediction_images(
+    batches: PredictionBatches, pixels: Pixels, own: slice
+) -> Generator[np.ndarray, None, None]:
+    """Each batch `host_views` times in a row, decoded once."""
+    config, count = batches.config, own.stop - own.start
+
+    def decoding(rows: np.ndarray) -> Fill:
+        return lambda out, part: _centring(pixels.get(rows[part]), out, part)
+
+    def viewing(sources: np.ndarray, keys: np.ndarray) -> Fill:
+        place = _warping(config, keys)
+        return lambda out, part: place(sources[part], out, part)
+
+    fills = (decoding(batches.rows(number)[own]) for number in range(batches.count))
     if batches.host_views == 1:
-        edge = (size - config.size) // 2
-        return decoded_images(images, own, numbers, batches.rows, size, slice(edge, edge + config.size))
-
-    def draw(number: np.ndarray, view: np.ndarray) -> np.ndarray:
-        return _warp_tables(config, batches.keys(int(number), int(view))[own])
-
-    def views(number: Any, pixels: Any) -> Dataset:
-        def with_tables(view: Any) -> tuple[Any, Any, Any]:
-            tables = tf.numpy_function(draw, [number, view], tf.int32)
-            return tf.fill([count], number), pixels, tf.ensure_shape(tables, [count, 4, config.size])
-
-        return parallel_map(tf.data.Dataset.range(batches.host_views), with_tables, 1)
-
-    copies = decoded_images(images, own, numbers, batches.rows, size).flat_map(as_is(views)).unbatch()
-    return _batch(parallel_map(copies, lambda number, *image: (number, _warp(config, *image))), own)
+        yield from in_parallel(fills, count, shape_of(config))
+        return
+    with closing(in_parallel(fills, count, source_shape(config))) as decoded:
+        views = (
+            viewing(sources, batches.keys(number, view)[own])
+            for number, sources in enumerate(decoded)
+            for view in range(batches.host_views)
+        )
+        yield from in_parallel(views, count, shape_of(config))
 
 
-def decoded_images(
-    images: Images, own: slice, numbers: Dataset, rows: ByBatch, size: int, crop: slice = slice(None)
-) -> Dataset:
-    encoded = _read(images, own, numbers, rows)
-    return _batch(parallel_map(encoded, lambda number, data: (number, _decode(data, size)[crop, crop])), own)
+def decode_ahead(pixels: Pixels, until: Callable[[], bool]) -> None:
+    """Fill the cache while there is nothing else to do, as when the steps compile."""
+    rows = np.arange(pixels.cached)
+    for start in range(0, len(rows), stride := _IMAGES_A_TASK * threads_for(machine.cores())):
+        if until():
+            return
+        parts = np.array_split(rows[start : start + stride], threads_for(machine.cores()))
+        list(_pool().map(pixels.get, parts))
 
 
-def iterate(dataset: Dataset, images: Images, rows: ByBatch, numbers: range) -> Iterator[np.ndarray]:
-    """The dataset's images. A record that cannot be read or decoded is a KitError that names it."""
-    tf, reached = tensorflow(), numbers.start
+def in_parallel(
+    fills: Iterable[Fill], count: int, shape: tuple[int, int]
+) -> Generator[np.ndarray, None, None]:
+    """A batch of `count` images from each of `fills`, in their order."""
+    check_room(count, shape)
+    parts, ahead = share_out(machine.cores(), count, shape)
+    pending: deque[tuple[np.ndarray, list[Future[None]]]] = deque()
+
+    def finished() -> np.ndarray:
+        for task in pending[0][1]:
+            task.result()
+        return pending.popleft()[0]
+
     try:
-        for number, pixels in dataset.as_numpy_iterator():
-            reached = int(number)
-            yield pixels
-    except tf.errors.OpError as error:
-        # TensorFlow buries the cause in a stack trace of its own, so the batch is read again here.
-        for number in range(reached, min(reached + 2, numbers.stop)):
-            _name_unreadable(images, rows(number))
-        raise KitError(f"Your augmentation function failed, or reading did: {error.message}") from error
+        for fill in fills:
+            out = np.empty((count, *shape, 3), np.uint8)
+            pending.append((out, [_pool().submit(fill, out[part], part) for part in parts]))
+            if len(pending) > ahead:
+                yield finished()
+        while pending:
+            yield finished()
+    finally:
+        wait([task for _, tasks in pending for task in tasks if not task.cancel()])
 
 
-def own_part(arrays: Any, own: slice) -> Any:
+def check_room(count: int, shape: tuple[int, int]) -> None:
+    size = count * 3 * math.prod(shape)
+    if size > _BYTES_AHEAD and 4 * size > machine.available_memory():
+        raise KitError(
+            f"A batch of {count:,} images of {shape[0]} × {shape[1]} px takes {size / 2**30:.1f} GiB, and "
+            "this machine has no room for four. Lower batch_size or size."
+        )
+
+
+def share_out(cores: int, count: int, shape: tuple[int, int]) -> tuple[list[slice], int]:
+    """The parts of a batch that are one task each, and how many batches ahead keep all threads busy.
+
+    >>> [share_out(cores, 256, (128, 128))[1] for cores in (4, 24, 224)]
+    [2, 7, 16]
+    """
+    step = min(max(_PIXELS_A_TASK // math.prod(shape), 1), _IMAGES_A_TASK)
+    parts = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    wanted = -(-2 * threads_for(cores) // len(parts))
+    return parts, max(1, min(wanted, _BYTES_AHEAD // (count * 3 * math.prod(shape))))
+
+
+def own_part(arrays: Any, own: slice | np.ndarray) -> Any:
     return (
         {name: own_part(one, own) for name, one in arrays.items()}
         if isinstance(arrays, dict)
@@ -117,100 +159,27 @@ def own_part(arrays: Any, own: slice) -> Any:
     )
 
 
-def parallel_map(dataset: Dataset, function: Callable[..., Any], parallel: int | None = None) -> Dataset:
-    return dataset.map(as_is(function), parallel or tensorflow().data.AUTOTUNE, deterministic=True)
+def _warping(config: Config, keys: np.ndarray) -> Callable[[Any, np.ndarray, slice], None]:
+    augment = augment_of(config)
+    drawn = draw_warps(augment, keys, shape_of(config), source_shape(config))
+    return lambda sources, out, part: on_host.warp(sources, out, drawn, part, augment.interpolation)
 
 
-def as_is(function: Callable[..., Any]) -> Callable[..., Any]:
-    return tensorflow().autograph.experimental.do_not_convert(function)
+def _centring(sources: Any, out: np.ndarray, part: slice) -> None:
+    height, width = out.shape[1:3]
+    top, left = (sources[0].shape[0] - height) // 2, (sources[0].shape[1] - width) // 2
+    for image, source in zip(out, sources, strict=True):
+        image[:] = source[top : top + height, left : left + width]
 
 
-def _read(
-    images: Images,
-    own: slice,
-    numbers: Dataset,
-    rows: ByBatch,
-    extras: Callable[[int], list[np.ndarray]] | None = None,
-) -> Dataset:
-    """(batch number, encoded image, two extras if asked) for each example of each batch."""
-    tf, count = tensorflow(), own.stop - own.start
-
-    def fetch(number: np.ndarray) -> list[np.ndarray]:
-        encoded = np.array(images.read(rows(int(number))[own]), dtype=object)
-        return [np.full(count, number), encoded, *(extras(int(number)) if extras else ())]
-
-    def fetch_tensors(number: Any) -> tuple[Any, ...]:
-        types = [tf.int64, tf.string, *([tf.int32, tf.int32] if extras else [])]
-        numbers, encoded, *rest = tf.numpy_function(fetch, [number], types)
-        return tf.ensure_shape(numbers, [count]), tf.ensure_shape(encoded, [count]), *rest
-
-    return parallel_map(numbers, fetch_tensors, _PARALLEL_READS).unbatch()
-
-
-def _decode(encoded: Any, size: int) -> Any:
-    tf = tensorflow()
-    image = tf.io.decode_jpeg(encoded, channels=3)  # It takes PNG too.
-
-    def resized() -> Any:
-        return tf.saturate_cast(tf.round(tf.image.resize(image, [size, size], antialias=True)), tf.uint8)
-
-    fits = tf.reduce_all(tf.shape(image)[:2] == size)
-    return tf.ensure_shape(tf.cond(fits, lambda: image, resized), [size, size, 3])
-
-
-def _warp_tables(config: Config, keys: np.ndarray) -> np.ndarray:
-    return draw_warps(augment_of(config), keys, config.size, source_size(config))
-
-
-def _warp(config: Config, image: Any, tables: Any) -> Any:
-    return warper(source_size(config))(image, tensorflow().ensure_shape(tables, [4, config.size]))
-
-
-def _apply_users(function: Callable[..., Any], image: Any, seed: Any) -> Any:
-    tf = tensorflow()
-    changed = tf.convert_to_tensor(function(image, seed))
-    if changed.dtype != tf.uint8 or not changed.shape.is_compatible_with(image.shape):
-        raise KitError(
-            f"Your augmentation function must return a uint8 image of shape {image.shape}, but gave "
-            f"{changed.dtype.name} of shape {changed.shape}. End it with tf.saturate_cast(image, tf.uint8)."
-        )
-    return tf.ensure_shape(changed, image.shape)
-
-
-def _batch(examples: Dataset, own: slice) -> Dataset:
-    batches = examples.batch(own.stop - own.start, drop_remainder=True)
-    return batches.map(as_is(lambda numbers, images: (numbers[0], images))).prefetch(_PREFETCH)
-
-
-def _name_unreadable(images: Images, rows: np.ndarray) -> None:
-    tf = tensorflow()
-    for row, encoded in zip(rows, images.read(rows), strict=True):
-        try:
-            tf.io.decode_jpeg(encoded, channels=3)
-        except tf.errors.OpError:
-            raise KitError(
-                f"The image {images.describe(int(row))} is not a whole JPEG or PNG. "
-                "Write or download the records again, or leave that id out of the table."
-            ) from None
+def threads_for(cores: int) -> int:
+    """One more than the cores, to cover a wait for the disk. Beyond 64, they would only queue for Python."""
+    return min(cores + 1, 64)
 
 
 @cache
-def warper(source_size: int) -> Callable[[Any, Any], Any]:
-    """A function of a uint8 image and its `draw_warps` tables: nearest pixel, edges clamped.
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads_for(machine.cores()), "kitlib-input")
 
-    It runs on the host: a gather on a TPU would move as many bytes as the whole training step.
-    """
-    tf = tensorflow()
 
-    # XLA fuses these into one loop. Its gather is left out: on some CPUs it is five times slower.
-    @tf.function(jit_compile=True, autograph=False)
-    def source_pixels(tables: Any) -> Any:
-        row, column = (
-            tf.clip_by_value(
-                tf.bitwise.right_shift(down[:, None] + across, FRACTION_BITS), 0, source_size - 1
-            )
-            for down, across in ((tables[0], tables[1]), (tables[2], tables[3]))
-        )
-        return (row * source_size + column)[..., None]
-
-    return lambda image, tables: tf.gather_nd(tf.reshape(image, [-1, 3]), source_pixels(tables))
+os.register_at_fork(after_in_child=_pool.cache_clear)  # A child inherits the pool, but not its threads.

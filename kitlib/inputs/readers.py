@@ -1,20 +1,33 @@
-"""Encoded images by row number, from records or straight from the user's files."""
+"""Images by row number: encoded, from records or straight from the user's files, and then decoded."""
 
 import io
-from collections.abc import Sequence
-from itertools import groupby
-from typing import Protocol
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
-from kitlib._errors import KitError, some
-from kitlib.data.images.decoding import Preprocessing, encode_image
-from kitlib.data.images.sources import ImageSource
+from kitlib._errors import KitError, some, warn
+from kitlib._optional import tensorflow
+from kitlib.config.recipe import Config, source_shape
+from kitlib.data.images.decoding import (
+    DECODER,
+    PreprocessError,
+    Preprocessing,
+    decodes_differently,
+    encode_image,
+    preprocess_id,
+)
+from kitlib.data.images.sources import ImageSource, open_images
 from kitlib.data.records.records import Records, stored_images
+from kitlib.data.tables.table import Table
 from kitlib.hardware.machine import available_memory
+from kitlib.inputs.examples import check_records_suit
 
-_CACHE_SHARE = 0.4
+CACHE_SHARE = 0.4
 
 
 class Images(Protocol):
@@ -24,26 +37,17 @@ class Images(Protocol):
 
 
 class RecordImages:
-    """Several sets of records, numbered one after another, and kept in memory once read if they fit."""
+    """Several sets of records, numbered one after another."""
 
-    def __init__(self, sets: Sequence[Records], *, cache: bool = True) -> None:
+    def __init__(self, sets: Sequence[Records]) -> None:
         self._sets = sets
         self._starts = np.cumsum([0, *map(len, sets)])
-        self.cached = (
-            cache
-            and sum(int(stored_images(records).sizes.sum()) for records in sets)
-            < _CACHE_SHARE * available_memory()
-        )
-        self._cache: dict[int, bytes] = {}
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        found = self._cache if self.cached else {}
-        wanted = np.array(sorted({row for row in rows.tolist() if row not in found}), int)
+        found: dict[int, bytes] = {}
         for records, start in zip(self._sets, self._starts, strict=False):
-            if len(own := wanted[(start <= wanted) & (wanted < start + len(records))]):
-                found.update(
-                    zip(own.tolist(), stored_images(records).read((own - start).tolist()), strict=True)
-                )
+            if len(own := np.sort(rows[(start <= rows) & (rows < start + len(records))])):
+                found.update(zip(own.tolist(), stored_images(records).read(own - start), strict=True))
         return [found[row] for row in rows.tolist()]
 
     def describe(self, row: int) -> str:
@@ -56,19 +60,24 @@ class FileImages:
     """The user's images, as the very JPEG bytes that the record writer would store for them."""
 
     def __init__(
-        self, source: ImageSource, ids: np.ndarray, preprocessing: Preprocessing, *, fill: bool
+        self,
+        source: ImageSource,
+        ids: np.ndarray,
+        preprocessing: Preprocessing,
+        preprocess: Any,
+        *,
+        fill: bool,
     ) -> None:
-        self._source, self._ids, self._preprocessing, self._fill = source, ids, preprocessing, fill
+        self._source, self._ids, self._fill = source, ids, fill
+        self._preprocessing, self._preprocess = preprocessing, preprocess
         self.unreadable: dict[int, str] = {}
+        self.decoded_anew: set[str] = set()  # Ids whose pixels the decoder of the training records got wrong.
         blank = io.BytesIO()
-        Image.new("RGB", (preprocessing.size, preprocessing.size)).save(blank, "JPEG")
+        Image.new("RGB", preprocessing.shape[::-1]).save(blank, "JPEG")
         self._blank = blank.getvalue()
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        # Padding repeats a row, which is then read once.
-        images = [
-            image for row, copies in groupby(rows.tolist()) for image in [self._read(row)] * len(list(copies))
-        ]
+        images = list(map(self._read, rows.tolist()))
         if self.unreadable and not self._fill:
             named = (f"{self._ids[row]} ({reason})" for row, reason in sorted(self.unreadable.copy().items()))
             raise KitError(
@@ -82,7 +91,92 @@ class FileImages:
 
     def _read(self, row: int) -> bytes:
         try:
-            return encode_image(self._source.read(self._ids[row]), self._preprocessing)
+            data = self._source.read(self._ids[row])
+            image = encode_image(data, self._preprocessing, self._preprocess)
+        except PreprocessError:
+            raise
         except KitError as error:
             self.unreadable[row] = str(error)
             return self._blank
+        if self._preprocessing.decoder < DECODER and decodes_differently(data):
+            self.decoded_anew.add(self._ids[row])
+        return image
+
+
+@contextmanager
+def opened(
+    rows: Table | Records, images: Any, trained_on: Preprocessing, preprocess: Any, *, fill: bool
+) -> Iterator[tuple[Table, Images]]:
+    """New images, prepared just as a run's training records were."""
+    if isinstance(rows, Records) and images is None:
+        check_records_suit(rows, trained_on, "These records")
+        yield rows.table, RecordImages([rows])
+        return
+    if not isinstance(rows, Table) or images is None:
+        raise KitError("Pass Records alone, or a Table from read_table(...) and the place of its images.")
+    if trained_on.preprocess is None and preprocess is not None:
+        warn("This run's training records were written without `preprocess`, so it is not applied for it.")
+    elif trained_on.preprocess != preprocess_id(preprocess):
+        raise KitError(
+            f"The training records were written with preprocess={trained_on.preprocess}, and this call has "
+            f"preprocess={preprocess_id(preprocess)}. Pass the same function, unedited, as preprocess=."
+        )
+    with open_images(images, rows) as source:
+        files = FileImages(source, rows.ids, trained_on, trained_on.preprocess and preprocess, fill=fill)
+        yield rows, files
+    if files.decoded_anew:
+        warn(
+            f"{some(sorted(files.decoded_anew))} are decoded correctly now, but this run trained on an "
+            "earlier kitlib's wrong pixels for such files. Write the records again, and train anew."
+        )
+
+
+class Pixels:
+    """Images decoded to one shape. Of the first `keep` rows, those that fit in memory are decoded once."""
+
+    def __init__(self, images: Images, shape: tuple[int, int], keep: int = 0) -> None:
+        self._tf, self.images, self.shape = tensorflow(), images, (*shape, 3)
+        room = int(CACHE_SHARE * available_memory()) // math.prod(self.shape) if keep else 0
+        self.cached = min(keep, room)
+        self._cache = np.empty((self.cached, *self.shape), np.uint8)  # It takes memory only as it fills.
+        self._kept: dict[int, np.ndarray] = {}
+
+    def get(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The pictures of these rows, which must not be changed. Any thread may call it."""
+        found = {row: self._kept.get(row) for row in rows.tolist()}  # Padding repeats a row.
+        if missing := [row for row, image in found.items() if image is None]:
+            for row, data in zip(missing, self.images.read(np.array(missing)), strict=True):
+                found[row] = image = self.decode(row, data)
+                if row < self.cached:
+                    self._cache[row] = image
+                    self._kept[row] = self._cache[row]
+        return [found[row] for row in rows.tolist()]  # type: ignore[misc]
+
+    def decode(self, row: int, data: bytes) -> np.ndarray:
+        try:  # It takes PNG too. Another library's decoder would give a stored run slightly other pixels.
+            image = self._tf.io.decode_jpeg(data, channels=3)
+        except self._tf.errors.OpError:
+            raise KitError(
+                f"The image {self.images.describe(row)} is not a whole JPEG or PNG. "
+                "Write or download the records again, or leave that id out of the table."
+            ) from None
+        pixels = np.asarray(memoryview(image))
+        return (
+            pixels if pixels.shape == self.shape else np.asarray(memoryview(_resizer(self.shape[:2])(image)))
+        )
+
+
+def record_pixels(sets: Sequence[Records], config: Config, *, cache: bool = True) -> Pixels:
+    return Pixels(RecordImages(sets), source_shape(config), keep=cache * sum(map(len, sets)))
+
+
+@cache
+def _resizer(shape: tuple[int, int]) -> Callable[[Any], Any]:
+    tf = tensorflow()
+
+    def resized(image: Any) -> Any:
+        return tf.saturate_cast(tf.round(tf.image.resize(image, shape, antialias=True)), tf.uint8)
+
+    return tf.function(resized, autograph=False).get_concrete_function(
+        tf.TensorSpec((None, None, 3), tf.uint8)
+    )

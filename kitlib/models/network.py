@@ -1,6 +1,6 @@
 """The Keras model: a backbone, metadata beside it, and a head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -8,6 +8,7 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
+from kitlib.config.recipe import shape_of
 from kitlib.models.backbones import backbone_of
 from kitlib.models.layers import building
 
@@ -16,16 +17,20 @@ _METADATA_WIDTH = 32
 
 
 class Network:
-    """Two views of the same layers. All take images in 0-255."""
+    """Views of the same layers, which all take images in 0-255.
+
+    `logits` is what trains and is stored, with any auxiliary heads' outputs last.
+    """
 
     def __init__(self, blueprint: Blueprint, precision: str, *, on_host: bool = True) -> None:
         config, task = blueprint.config, blueprint.task
         with building(precision, config.seed, on_host=on_host):
             self.backbone = backbone_of(config, blueprint.architecture).build(config.size)
-            image = keras.Input((config.size, config.size, 3), name="image")
-            features = self.backbone(image)
+            image = keras.Input((*shape_of(config), 3), name="image")
+            features = backbone_output = self.backbone(image)
             if len(features.shape) == 4:
                 features = keras.layers.GlobalAveragePooling2D(name="pool")(features)
+            self._image, self._pooled, self._backbone_output = image, features, backbone_output
             extra, extra_features = _metadata_branch(blueprint.metadata_sizes)
             if extra:
                 features = keras.layers.Concatenate(name="image_and_metadata")([features, extra_features])
@@ -33,17 +38,50 @@ class Network:
                 features = keras.layers.Dropout(config.dropout, name="head_dropout")(features)
             # bfloat16 has 8 bits of precision, which would tie many predictions.
             logits = keras.layers.Dense(task.outputs, dtype="float32", name="logits")(features)
-            outputs = keras.layers.Activation(task.activation, dtype="float32", name="probabilities")(logits)
-            inputs = {"image": image, **extra} if extra else image
-            self.logits = keras.Model(inputs, logits)
-            self.probabilities = keras.Model(inputs, outputs)
+            self._extra, self._main, self._task = extra, logits, task
+            if widths := [classes or 1 for classes in blueprint.auxiliary_sizes.values()]:
+                auxiliary = keras.layers.Dense(sum(widths), dtype="float32", name="auxiliary")(features)
+                logits = keras.layers.Concatenate(dtype="float32", name="all_heads")([logits, auxiliary])
+            self._inputs = {"image": image, **extra} if extra else image
+            self.logits = keras.Model(self._inputs, logits)
 
-    def set_weights(self, arrays: Sequence[np.ndarray], source: object) -> None:
+    def predictions(self, mean: Sequence[float], deviation: Sequence[float]) -> keras.Model:
+        """To probabilities, or to numbers in the target's own units."""
+        if self._task.scaled:
+            last = keras.layers.Rescaling(list(deviation), list(mean), dtype="float32", name="own_units")
+        else:
+            last = keras.layers.Activation(self._task.activation, dtype="float32", name="probabilities")
+        return keras.Model(self._inputs, last(self._main))
+
+    def features(self) -> keras.Model:
+        return keras.Model(self._image, self._pooled)
+
+    def around_the_last_map(self) -> tuple[keras.Model, Callable[[Any, Mapping[str, Any]], Any]]:
+        """The model up to its last feature map, and the rest as a function of that map and the metadata."""
+        head = keras.Model({"features": self._backbone_output, **self._extra}, self._main)
+        if len(self._backbone_output.shape) == 4:
+            return self.backbone, lambda maps, extra: head({"features": maps, **extra})
+        maps = [
+            layer.output for layer in self.backbone.layers if len(getattr(layer.output, "shape", ())) == 4
+        ]
+        if not maps or maps[-1] is self.backbone.inputs[0]:
+            raise KitError(
+                "This backbone shows no feature map. Let its function return one that is not pooled."
+            )
+        rest = keras.Model(maps[-1], self.backbone.outputs[0])
+        return keras.Model(self.backbone.inputs[0], maps[-1]), lambda maps, extra: head(
+            {"features": rest(maps), **extra}
+        )
+
+    def check_fit(self, arrays: Sequence[np.ndarray], source: object) -> None:
         if [array.shape for array in arrays] != [tuple(weight.shape) for weight in self.logits.weights]:
             raise KitError(
                 f"The weights in '{source}' do not fit this model. "
                 "Use the same backbone, classes and metadata as the run that saved them."
             )
+
+    def set_weights(self, arrays: Sequence[np.ndarray], source: object) -> None:
+        self.check_fit(arrays, source)
         for weight, array in zip(self.logits.weights, arrays, strict=True):
             weight.assign(array)
 

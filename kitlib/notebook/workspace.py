@@ -12,7 +12,7 @@ from kitlib._arguments import check_choice, local_path, whole_number
 from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
-from kitlib.config.recipe import Config, source_size
+from kitlib.config.recipe import Config
 from kitlib.data.demo import demo_data
 from kitlib.data.folds import check_folds, make_folds
 from kitlib.data.records.opening import open_records
@@ -184,7 +184,7 @@ class Workspace(Report):
         True
         """
         if isinstance(size, Config):
-            size = source_size(size)
+            size = size.crop_from or size.size
         size = self._default_size() if size is None else whole_number("size", size, 1)
         out = self.folder / "records" / str(size)
         found = earlier.find_records(self._bases, self.test)

@@ -1,28 +1,31 @@
 """Plots of a recipe before it is trained, and of how the training went."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
-from kitlib._arguments import whole_number
-from kitlib._errors import KitError
-from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, check_config
+from kitlib._arguments import check_type, whole_number
+from kitlib._errors import KitError, some
+from kitlib.config.recipe import Config, check_config, shape_of
 from kitlib.config.schedule import epoch_rates
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.data.tables.table import task_of
 from kitlib.hardware.devices import current
-from kitlib.inputs.augmentation import effects
+from kitlib.inputs.augmentation import on_host
 from kitlib.inputs.batches import TrainingBatches, training_draws
 from kitlib.inputs.examples import Examples, fold_name
 from kitlib.inputs.keys import key
-from kitlib.inputs.pipeline import iterate, training_images
-from kitlib.inputs.readers import RecordImages
+from kitlib.inputs.pipeline import in_parallel, training_fill
+from kitlib.inputs.readers import record_pixels
 from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
 from kitlib.plots.data import pictures_of, sample_rows
+from kitlib.runs.gradcam import gradcam_of
 from kitlib.runs.run import Run
-from kitlib.tasks.metrics import TITLES
+from kitlib.tasks.metrics import metric_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,11 +59,12 @@ def augmentations(config: Config, records: Records, *, count: int = 3, seed: int
     table = check_records(records).table
     rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
     tiled = np.tile(rows, _DRAWS)  # So that mixup meets another picture.
-    keys, images = key(seed, np.arange(len(tiled))), RecordImages([records], cache=False)
-    once = tensorflow().data.Dataset.range(1)
-    dataset = training_images(config, images, slice(0, len(tiled)), once, lambda _: tiled, lambda _: keys)
-    (warped,) = iterate(dataset, images, lambda _: tiled, range(1))
-    seen = np.rint(effects.apply(warped, training_draws(config, keys)[0])).astype(np.uint8)
+    keys, whole = key(seed, np.arange(len(tiled))), slice(0, len(tiled))
+    fill = training_fill(config, record_pixels([records], config, cache=False))(tiled, keys)
+    (seen,) = in_parallel([fill], len(tiled), shape_of(config))
+    draws = training_draws(config, keys)[0]
+    on_host.apply_effects(seen, draws, whole)
+    on_host.mix(seen, draws)
     pictures, captions = [], []
     for place, data in enumerate(stored_images(records).read(rows)):
         pictures += [decode_image(data), *seen[place :: len(rows)]]
@@ -104,40 +108,106 @@ def schedule(config: Config, train: Records, *, replicas: int | None = None) -> 
     return figure
 
 
-def history(run: Run) -> "Figure":
-    """Each fold's losses, validation score and learning rate by epoch.
+def history(run: Run | Sequence[Run]) -> "Figure":
+    """The losses, the validation score and the learning rate by epoch.
 
     Args:
-        run: A run, complete or not.
+        run: A run, complete or not, which gets a line for each fold. Or a list of runs, which get a line
+            each: the mean over the folds that they share.
 
     Returns:
         The figure.
 
     >>> figure = kit.plots.history(run)
     """
-    if not isinstance(run, Run):
-        raise KitError(f"history plots a Run, not a {type(run).__name__}. Pass what cross_validate returns.")
+    runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
+    if wrong := [type(one).__name__ for one in runs or [run] if not isinstance(one, Run)]:
+        raise KitError(
+            f"history plots a Run, not a {wrong[0]}. Pass what cross_validate returns, or a list of those."
+        )
+    lines, heading = _lines_by_run(runs) if len(runs) > 1 else _lines_by_fold(runs[0])
+    metrics = dict.fromkeys(plain(metric_for(one.metric, task_of(one.table)).title) for one in runs)
     panels = {
         "loss": "Training loss",
         "val_loss": "Validation loss",
-        "val_score": f"Validation {TITLES[run.metric]}",
+        "val_score": f"Validation {', '.join(metrics)}",
         "learning_rate": "Learning rate, last step",
     }
-    frame = run.history
-    panels = {name: title for name, title in panels.items() if frame.empty or frame[name].notna().any()}
-    figure, axes = new_figure(2.7 * len(panels), 3.3, 1, len(panels))
-    for axis, (column, title) in zip(axes, panels.items(), strict=True):
-        for fold, rows in frame.dropna(subset=column).groupby("fold"):
-            axis.plot(rows["epoch"], rows[column], "o-", markersize=3, linewidth=1.2, label=fold_name(fold))
-        axis.set(title=title, xlabel="Epoch", xlim=(0.5, run.config.epochs + 0.5))
-        axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    if not frame.empty:
-        figure.legend(
-            *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False
+    shown = [name for name in panels if not lines or any(rows[name].notna().any() for _, rows in lines)]
+    figure, axes = new_figure(2.7 * len(shown), 3.3, 1, len(shown))
+    for axis, column in zip(axes, shown, strict=True):
+        for _, rows in lines:
+            axis.plot(*rows[["epoch", column]].dropna().to_numpy().T, "o-", markersize=3, linewidth=1.2)
+        axis.set(
+            title=panels[column], xlabel="Epoch", xlim=(0.5, max(one.config.epochs for one in runs) + 0.5)
         )
-    state = "" if run.complete else ": no epoch has ended yet" if frame.empty else ": not complete"
-    figure.suptitle(f"{plain(run.name)}{state}")
+        axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    if lines:
+        labels = [label for label, _ in lines]
+        figure.legend(
+            axes[0].lines, labels, loc="outside lower center", ncols=8 if len(runs) == 1 else 4, frameon=False
+        )
+    figure.suptitle(heading)
     return figure
+
+
+def gradcam(
+    run: Run, records: Records, *, fold: int | None = None, count: int = 6, seed: int = 0
+) -> "Figure":
+    """Where the model looks: the parts of each picture that raise its highest output (Grad-CAM).
+
+    Args:
+        run: The run.
+        records: Where the pictures come from. The classes take turns.
+        fold: Whose model to use. By default, a training picture goes to the model that did not train on it.
+        count: How many pictures.
+        seed: Another seed shows others.
+
+    Returns:
+        The figure, with each picture above its map.
+
+    >>> figure = kit.plots.gradcam(run, train, count=2)
+    """
+    check_type("run", run, Run, "a Run", "Pass what cross_validate returns.")
+    table, columns = check_records(records).table, task_of(run.table).columns
+    rows = sample_rows(table, whole_number("count", count, 1, 60), whole_number("seed", seed, 0))
+    tiles = []
+    for id, (picture, evidence, column, value) in zip(
+        table.ids[rows], gradcam_of(run, records, rows, fold), strict=True
+    ):
+        heat = Image.fromarray(evidence / (evidence.max() or 1)).resize(
+            picture.shape[1::-1], Image.Resampling.BILINEAR
+        )
+        share = 0.7 * np.asarray(heat)[..., None]
+        glowing = picture.mean(axis=2, keepdims=True) * (1 - share) + share * np.array([255, 120, 0])
+        tiles.append([(picture, id), (glowing.astype(np.uint8), f"{columns[column]} {value:.3f}")])
+    width = min(len(tiles), 6)
+    blank = [[(np.full_like(picture, 255), "")] * 2] * (-len(tiles) % width)
+    bands = [(tiles + blank)[start : start + width] for start in range(0, len(tiles), width)]
+    pictures, captions = zip(*(tile[side] for band in bands for side in (0, 1) for tile in band), strict=True)
+    return picture_grid(pictures, captions, f"Where '{run.name}' looks, in orange", columns=width)
+
+
+def _lines_by_fold(run: Run) -> tuple[list[tuple[str, pd.DataFrame]], str]:
+    lines = [(fold_name(fold), rows) for fold, rows in run.history.groupby("fold")]
+    unfinished = set(run.history["fold"]) & set(run.folds_left)
+    state = ": no epoch has ended yet" if not lines else ": not complete" if unfinished else ""
+    return lines, f"{plain(run.name)}{state}"
+
+
+def _lines_by_run(runs: list[Run]) -> tuple[list[tuple[str, pd.DataFrame]], str]:
+    shared = sorted(set.intersection(*(set(run.history["fold"]) for run in runs)))
+    if not shared:
+        raise KitError(
+            f"The runs {some(run.name for run in runs)} share no fold. Train one fold in all of them."
+        )
+    means = [
+        run.history[run.history["fold"].isin(shared)].groupby("epoch", as_index=False).mean() for run in runs
+    ]
+    which = fold_name(shared[0]).capitalize() if len(shared) == 1 else f"The mean of folds {some(shared, 10)}"
+    return [
+        (plain(run.name), rows) for run, rows in zip(runs, means, strict=True)
+    ], f"{which}, which the runs share"
 
 
 def diagnosis(speeds: pd.Series) -> "Figure":

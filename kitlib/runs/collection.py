@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from kitlib._arguments import as_list
+from kitlib._arguments import as_list, local_path
 from kitlib._errors import KitError
 from kitlib._files import PathLike, lock, write_csv
-from kitlib.runs.run import Run
+from kitlib.runs.run import Run, with_metric
 from kitlib.scoring.combining.combined import Blend, Stack, load_ensemble
 from kitlib.scoring.combining.saving import Runs
-from kitlib.store.folder import RunFolder, write_history
+from kitlib.store.folder import RunFolder
+from kitlib.tasks.metrics import Metric
 
 Source = Run | PathLike
 
@@ -27,11 +28,11 @@ def merge_runs(parts: Sequence[Source], out: PathLike) -> Run:
     >>> kit.merge_runs(["runs/tiny"], "runs/merged").complete
     True
     """
-    folders, merged = as_folders(parts), RunFolder(out)
+    folders, merged = as_folders(parts), RunFolder(local_path("out", out))
     if not folders:
         raise KitError("There are no parts to merge. Pass a list of runs or run folders.")
     with lock(merged.path):
-        merged.adopt(folders)
+        merged.merge(folders)
         return publish(merged)
 
 
@@ -56,12 +57,13 @@ def as_folders(sources: Source | Sequence[Source] | None) -> list[RunFolder]:
     return [RunFolder(source.path if isinstance(source, Run) else source) for source in listed]
 
 
-def publish(folder: RunFolder, tensorboard: bool = False) -> Run:
+def publish(folder: RunFolder, tensorboard: bool = False, metric: str | Metric | None = None) -> Run:
     """Write the CSV files. A part gets no oof.csv or test.csv, which could be taken for the whole run's."""
-    write_history(folder, tensorboard)
+    folder.write_history(folder.manifest(), tensorboard)
     run = Run(folder.path)
+    if isinstance(metric, Metric) and run._has_folds and run._results:
+        folder.save_scores(with_metric(run, metric)._all_scores)
     if run.complete:
-        folder.drop_compiled()
         if run._has_folds:
             write_csv(run.oof, folder.path / "oof.csv")
         if (test := run.test) is not None:

@@ -1,25 +1,29 @@
 """`diagnose`: the speed of each stage of training, by itself."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kitlib._arguments import whole_number
-from kitlib._optional import tensorflow
-from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, check_config, precision_on, source_size
+from kitlib.config.recipe import Config, check_config, precision_on, shape_of, source_shape
 from kitlib.data.records.records import Records
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import say
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import ALL_ROWS, Examples
 from kitlib.inputs.metadata import Encoder
-from kitlib.inputs.pipeline import INPUT_REMEDY, decoded_images, iterate, training_batches, training_images
-from kitlib.inputs.readers import RecordImages
+from kitlib.inputs.pipeline import (
+    INPUT_REMEDY,
+    check_room,
+    in_parallel,
+    training_batches,
+    training_fill,
+)
+from kitlib.inputs.readers import Pixels, record_pixels
 
 _WARM_UP = 2
 _REMEDIES = {
@@ -62,21 +66,32 @@ def diagnose(config: Config, train: Records, *, batches: int = 20) -> pd.Series:
 def _host_seconds(
     plan: TrainingBatches, train: Records, metadata: dict[str, np.ndarray], count: int
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """The stages' times, and one batch."""
+    """The stages' times, and one batch. "input" is that of a first epoch, which has to decode."""
     from kitlib.hardware.mesh import Placement
 
-    steps, own = range(_WARM_UP + count), Placement(current()).own_rows(plan.size)
-    numbers, images = tensorflow().data.Dataset.range(len(steps)), RecordImages([train])
-    unread = iter(steps)
-    seconds = {"read": _time(lambda: images.read(plan.rows(next(unread))[own]), count)}
-    stages = {"decode": decoded_images(images, own, numbers, plan.rows, source_size(plan.config))}
-    first = tensorflow().constant(next(iterate(stages["decode"], images, plan.rows, steps))[0])
-    stages["augment"] = training_images(plan.config, images, own, numbers, plan.rows, plan.keys, first)
-    for name, dataset in stages.items():
-        seconds[name] = _time(iterate(dataset, images, plan.rows, steps).__next__, count)
-    seconds["input"] = _time(training_batches(plan, images, metadata, own, steps).__next__, count)
-    with closing(training_batches(plan, images, metadata, own, range(1))) as stream:
-        return seconds, next(stream)
+    config, steps, own = plan.config, range(_WARM_UP + count), Placement(current()).own_rows(plan.size)
+    size, fresh = own.stop - own.start, record_pixels([train], config, cache=False)
+    check_room(size, source_shape(config))
+    first = plan.rows(0)[own]
+    held = Pixels(fresh.images, source_shape(config), keep=len(train))
+    held.get(first)
+    decode, augment = training_fill(config.replace(augment="none", tta=1), fresh), training_fill(config, held)
+    streams: dict[str, Generator[Any, None, None]] = {
+        "read": (fresh.images.read(plan.rows(step)[own]) for step in steps),
+        "decode": in_parallel(
+            (decode(plan.rows(step)[own], plan.keys(step)[own]) for step in steps), size, shape_of(config)
+        ),
+        "augment": in_parallel(
+            (augment(first, plan.keys(step)[own]) for step in steps), size, shape_of(config)
+        ),
+        "input": training_batches(plan, fresh, metadata, own, steps),
+    }
+    seconds = {}
+    for name, stream in streams.items():  # Whole, since its threads work ahead of any warming up.
+        began = time.perf_counter()
+        (last,) = deque(stream, maxlen=1)
+        seconds[name] = (time.perf_counter() - began) * count / len(steps)
+    return seconds, last
 
 
 def _device_seconds(
@@ -89,7 +104,7 @@ def _device_seconds(
     from kitlib.models.backbones import backbone_of
 
     placement = Placement(current())
-    blueprint = Blueprint(config, examples.task, examples.metadata_sizes, backbone_of(config).architecture)
+    blueprint = examples.blueprint(config, backbone_of(config).architecture)
     step = TrainingStep(blueprint, precision_on(config, current()), placement)
     say("Compiling the training step. A large backbone takes minutes.")
     compiled, state = step.compiled, placement.replicate(step.initial_state())

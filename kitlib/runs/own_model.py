@@ -1,7 +1,7 @@
 """For people who write their own `model.fit`."""
 
-import itertools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,23 @@ import pandas as pd
 
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, check_config, views_of
+from kitlib.config.recipe import Config, check_config, precision_on, shape_of, source_shape, views_of
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.table import fold_numbers
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.devices import current, distribute_keras
-from kitlib.inputs.augmentation import effects
+from kitlib.inputs.augmentation import on_host
 from kitlib.inputs.batches import PredictionBatches, TrainingBatches
 from kitlib.inputs.examples import ALL_ROWS, Examples, chosen_folds
-from kitlib.inputs.pipeline import as_is, parallel_map, prediction_images, training_images
-from kitlib.inputs.readers import RecordImages
+from kitlib.inputs.pipeline import (
+    Fill,
+    check_room,
+    in_parallel,
+    prediction_images,
+    training_fill,
+)
+from kitlib.inputs.readers import Pixels, record_pixels
 
 
 def dataset(records: Records, config: Config, fold: int | None = None, training: bool = True) -> Any:
@@ -29,8 +35,8 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
         records: The records to read.
         config: Gives the size, the batch, the sampling and the augmentation.
         fold: The validation fold. Without it, all rows are used.
-        training: True gives the other folds, fully augmented, and each pass is the next epoch. False gives
-            that fold, in the table's order.
+        training: True gives the other folds, fully augmented, and each whole pass is the next epoch. False
+            gives that fold, in the table's order.
 
     Returns:
         A `tf.data.Dataset` of global batches, with uint8 images in 0-255: (images, labels) in training, and
@@ -46,58 +52,75 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     hardware = current()
     distribute_keras(hardware)  # keras.backend.clear_session() between folds drops it.
     size = global_batch(config.batch_size, hardware.replicas)
-    images = RecordImages([records])
+    check_room(size, source_shape(config))
+    pixels = record_pixels([records], config)
     if training:
         if fold is not None:
             check_folds(records.table)
         batches = TrainingBatches(
             config, Examples(config, records), ALL_ROWS if fold is None else fold, hardware.replicas
         )
-        return _training(images, batches)
+        return _training(pixels, batches)
     labels = (
         np.zeros((len(records), 1), np.float32)
         if records.table.target is None
         else Examples(config, records).labels
     )
-    return _evaluation(images, PredictionBatches(config, rows, records.ids, size, views=1), labels)
+    return _evaluation(pixels, PredictionBatches(config, rows, records.ids[rows], size, views=1), labels)
 
 
-def _training(source: RecordImages, batches: TrainingBatches) -> Any:
-    tf, epochs = tensorflow(), itertools.count()
+def _training(pixels: Pixels, batches: TrainingBatches) -> Any:
+    fill, shape, epoch = training_fill(batches.config, pixels), shape_of(batches.config), 0
 
-    def steps_of_next_epoch(_: Any) -> Any:
-        first = tf.ensure_shape(
-            tf.numpy_function(lambda: np.int64(next(epochs) * batches.steps), [], tf.int64), []
+    def with_effects(step: int, inputs: deque[dict[str, Any]]) -> Fill:
+        warped, draws = (
+            fill(batches.rows(step), batches.keys(step)),
+            (own := batches.inputs(step, {}))["draws"],
         )
-        return tf.data.Dataset.range(first, first + batches.steps)
+        inputs.append(own)
 
-    def augmented(step: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        inputs = batches.inputs(int(step), {})
-        return np.rint(effects.apply(images, inputs["draws"])).astype(np.uint8), inputs["labels"]
+        def both(out: np.ndarray, part: slice) -> None:
+            warped(out, part)
+            on_host.apply_effects(out, draws, part)
 
-    def finish(step: Any, images: Any) -> tuple[Any, Any]:
-        changed, labels = tf.numpy_function(augmented, [step, images], [tf.uint8, tf.float32])
-        return tf.ensure_shape(changed, images.shape), tf.ensure_shape(
-            labels, [batches.size, batches.outputs]
-        )
+        return both
 
-    steps = tf.data.Dataset.range(1).flat_map(as_is(steps_of_next_epoch))
-    warped = training_images(
-        batches.config, source, slice(0, batches.size), steps, batches.rows, batches.keys
+    def one_pass() -> Iterator[tuple[np.ndarray, ...]]:
+        nonlocal epoch
+        steps = range(epoch * batches.steps, (epoch + 1) * batches.steps)
+        inputs: deque[dict[str, Any]] = deque()
+        for step, images in enumerate(
+            in_parallel((with_effects(step, inputs) for step in steps), batches.size, shape), steps.start
+        ):
+            on_host.mix(images, (own := inputs.popleft())["draws"])
+            if step == steps[-1]:  # Not at the start, so that a look at one batch moves nothing on.
+                epoch = steps.stop // batches.steps
+            yield images, batches.scale.undo(own["labels"]).astype(np.float32)
+
+    return _as_dataset(one_pass, batches.steps, batches.size, [(*shape, 3), (batches.outputs,)])
+
+
+def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) -> Any:
+    def one_pass() -> Iterator[tuple[np.ndarray, ...]]:
+        for number, images in enumerate(prediction_images(batches, pixels, slice(0, batches.size))):
+            yield images, labels[batches.rows(number)], batches.mask(number).astype(np.float32)
+
+    return _as_dataset(
+        one_pass, batches.count, batches.size, [(*shape_of(batches.config), 3), labels.shape[1:], ()]
     )
-    finished = parallel_map(warped, finish)
-    return finished.apply(tf.data.experimental.assert_cardinality(batches.steps))
 
 
-def _evaluation(source: RecordImages, batches: PredictionBatches, labels: np.ndarray) -> Any:
-    tf, numbers = tensorflow(), range(batches.count)
-    padded = tf.constant(np.stack([labels[batches.rows(number)] for number in numbers]))
-    weights = tf.constant(np.stack([batches.mask(number) for number in numbers]), tf.float32)
-    finished = parallel_map(
-        prediction_images(batches, source, slice(0, batches.size)),
-        lambda number, images: (images, padded[number], weights[number]),
-    )
-    return finished.apply(tf.data.experimental.assert_cardinality(batches.count))
+def _as_dataset(
+    one_pass: Callable[[], Iterator[Any]], count: int, size: int, shapes: list[tuple[int, ...]]
+) -> Any:
+    tf = tensorflow()
+    types = [tf.uint8, *[tf.float32] * (len(shapes) - 1)]
+    signature = tuple(tf.TensorSpec((size, *shape), kind) for shape, kind in zip(shapes, types, strict=True))
+    options = tf.data.Options()
+    # The kit's threads work ahead already. A thread of TensorFlow's that calls Python can hang the exit.
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    batches = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    return batches.apply(tf.data.experimental.assert_cardinality(count)).with_options(options)
 
 
 def predict(
@@ -136,13 +159,21 @@ def predict(
     origin, encoder = origin_of(model) or (None, None)
     if config is None:
         shape = getattr(model, "input_shape", None)
-        size = (shape[1] if isinstance(shape, tuple) else None) or stored_images(records).preprocessing.size
+        size = (shape[1:3] if isinstance(shape, tuple) and all(shape[1:3]) else None) or stored_images(
+            records
+        ).preprocessing.size
         config = origin.config if origin else Config(backbone="tiny", size=size)
     check_config(config)
-    step = PredictionStep(model, config, Placement(hardware), origin.metadata_sizes if origin else {})
-    metadata = encoder.encode(records.table.frame) if encoder else {}
+    step = PredictionStep(
+        model,
+        config,
+        Placement(hardware),
+        origin.metadata_sizes if origin else {},
+        precision_on(config, hardware),
+    )
+    metadata = encoder.encode(records.table.frame.iloc[rows]) if encoder else {}
     predictor = Predictor(
-        step, RecordImages([records], cache=False), rows, records.ids, views_of(config, tta)
+        step, record_pixels([records], config, cache=False), rows, records.ids[rows], views_of(config, tta)
     )
     outputs = predictor.predict([(step.placement.replicate(step.weights()), metadata)])[0]
     outputs = origin.task.scored(outputs) if origin else outputs

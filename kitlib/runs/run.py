@@ -9,20 +9,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import check_choice
+from kitlib._arguments import check_choice, whole_number
 from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
 from kitlib.config.recipe import Config
-from kitlib.data.records.records import Records
-from kitlib.data.tables.table import FOLD, Table, label_matrix, take, target_columns, task_of
+from kitlib.data.ids import bare_ids
+from kitlib.data.images.decoding import Preprocess
+from kitlib.data.records.records import Records, check_records
+from kitlib.data.tables.table import FOLD, Table, fold_numbers, take, target_columns, task_of
 from kitlib.hardware.devices import current
+from kitlib.hardware.hosts import on_leader
 from kitlib.inputs.examples import ALL_ROWS, chosen_folds, fold_name
-from kitlib.scoring.ensemble import ENSEMBLES, combine
-from kitlib.scoring.intervals import fold_scores, interval_note
+from kitlib.inputs.readers import opened
+from kitlib.scoring.ensemble import ENSEMBLES, combine, pool_cases
+from kitlib.scoring.intervals import POOLED, fold_scores, interval_note, score_table_rows
 from kitlib.scoring.matching import id_index, positions
-from kitlib.store.folder import RunFolder, history_frame
-from kitlib.tasks.metrics import score_matrix
+from kitlib.scoring.submission import predictions_frame
+from kitlib.store.fold import Arrays
+from kitlib.store.folder import RunFolder
+from kitlib.store.manifest import ids_in
+from kitlib.tasks.metrics import Metric, metric_for
 
 if TYPE_CHECKING:
     from kitlib.engine.inference import Inference
@@ -44,17 +51,29 @@ class Run(Report):
     def __init__(self, path: PathLike) -> None:
         self._folder = RunFolder(path)
         self._manifest = self._folder.manifest()
-        folds = {fold: self._folder.fold(fold) for fold in self._manifest.folds}
-        self._results = {fold: stored.result() for fold, stored in folds.items() if stored.finished}
         self.path: Path = self._folder.path
         self.name: str = self.path.name
         self.config: Config = self._manifest.config
         self.table: Table = self._folder.table()
-        self.history: pd.DataFrame = history_frame(folds.values())
+        finished = {fold: one for fold, one in self._folder.folds(self._manifest).items() if one.finished}
+        self._results = {fold: stored.result() for fold, stored in finished.items()}
+        self._predictions = {
+            fold: stored.predictions(
+                self.table.ids[fold_numbers(self.table) == fold] if self._has_folds else np.array([])
+            )
+            for fold, stored in finished.items()
+        }
+        self._metric = metric_for(self.config.metric, task_of(self.table))
+        self.history: pd.DataFrame = self._folder.history(self._manifest)
 
     @property
-    def metric(self) -> str:
-        return self.config.metric
+    def metric(self) -> str | Metric:
+        """The name of the metric in use, or your own Metric."""
+        return self._metric if isinstance(self.config.metric, Metric) else self._metric.name
+
+    @property
+    def case_pool(self) -> str:
+        return self.config.case_pool
 
     @property
     def folds_left(self) -> list[int]:
@@ -66,18 +85,24 @@ class Run(Report):
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        """What was chosen on the rows that are scored."""
+        """Why the score may be too high."""
         config = self.config
         chosen = {
             "best_epoch kept each fold's best epoch": config.best_epoch,
             "early_stopping ended each fold": config.early_stopping,
             'schedule="plateau" set the learning rate': config.schedule == "plateau",
         }
-        return tuple(
+        found = [
             f"{what} by the rows that are scored, so the score is optimistic."
             for what, on in chosen.items()
             if on
-        )
+        ]
+        if self._has_folds and self._ids_of("external").isin(self._ids_of("test")).any():
+            found.append(
+                "It trained on pseudo-labels of its own test set. If models of all folds made them, they "
+                "carry something of each validation fold, so the score is optimistic."
+            )
+        return tuple(found)
 
     @property
     def oof(self) -> pd.DataFrame:
@@ -87,17 +112,17 @@ class Run(Report):
 
     @property
     def score(self) -> float:
-        """The metric over all out-of-fold predictions together."""
+        """The metric over the out-of-fold predictions of all the folds that were asked for."""
         self._require_folds()
-        if not self.complete:
+        if not self._as_asked:
             raise KitError(f"A part of a cross-validation has no score. {self._what_is_left()}")
         return self._score_of()
 
     @property
     def scores(self) -> pd.DataFrame:
-        """The score of each finished fold and, once complete, of all together, with 95% intervals."""
+        """The score of each finished fold and then of all together, with 95% intervals."""
         self._require_folds()
-        return self._scores.copy()
+        return self._all_scores.head(None if self._as_asked else len(self._results)).copy()
 
     @property
     def test(self) -> pd.DataFrame | None:
@@ -122,12 +147,11 @@ class Run(Report):
                 f"The run '{self.name}' was given no test records. Use run.predict(table, images)."
             )
         folds = self._usable(None)
-        stored = [self._results[fold].predictions for fold in folds]
+        stored = [self._predictions[fold] for fold in folds]
         ids = stored[0]["test_ids"].astype(object)
         aligned = [part["test"][_positions(ids, part["test_ids"])] for part in stored]
-        return task_of(self.table).frame(
-            self._manifest.test_id, ids, self._combined(aligned, folds, method, weights)
-        )
+        column, keys = self._manifest.test_case or self._manifest.test_id, stored[0].get("test_cases", ids)
+        return self._combined(column, keys.astype(object), aligned, folds, method, weights)
 
     def model(self, fold: int | None = None, *, precision: str | None = None) -> Any:
         """A fold's trained model.
@@ -137,15 +161,12 @@ class Run(Report):
             precision: "float32" or "bfloat16". By default, this machine's.
 
         Returns:
-            A Keras model from images in 0-255 to probabilities.
+            A Keras model from images in 0-255 to probabilities, or to numbers in the target's units.
 
         >>> kit.load_run("runs/tiny").model(0).output_shape
         (None, 1)
         """
-        folds = self._usable(None if fold is None else [fold])
-        if fold is None and len(self._manifest.folds) > 1:
-            raise KitError(f"Say which fold's model: one of {folds}.")
-        return self._inference.model(folds[0], precision)
+        return self._inference.model(self._one_fold(fold), precision)
 
     def predict(
         self,
@@ -158,6 +179,7 @@ class Run(Report):
         method: str | None = None,
         weights: str = "equal",
         precision: str | None = None,
+        preprocess: Preprocess | None = None,
     ) -> pd.DataFrame:
         """Predict new images, prepared just as the training records were.
 
@@ -170,9 +192,11 @@ class Run(Report):
             method: "mean", "rank" or "logit". By default, the config's `ensemble`.
             weights: "equal", or "score" to weigh each fold by its score.
             precision: "float32" or "bfloat16". By default, this machine's.
+            preprocess: The function that the training records were written with, if there was one.
 
         Returns:
-            The id and the predictions, in the table's order. `.attrs["filled"]` lists the filled images.
+            The id and the predictions, in the table's order; or a row for each case, if the table has cases.
+            `.attrs["filled"]` lists the filled images.
 
         >>> hidden = kit.read_table(data / "test.csv", id="image_name")
         >>> list(run.predict(hidden, data / "jpeg/test", folds=[0]))
@@ -182,19 +206,53 @@ class Run(Report):
         check_choice("method", method, (None, *ENSEMBLES))
         chosen = self._usable(folds)
         self._fold_weights(chosen, weights)
-        table, outputs, bad = self._inference.predict(table, images, chosen, tta, on_bad, precision)
-        pred = self._combined(list(outputs[:, ~bad]), chosen, method, weights)
-        frame = task_of(self.table).frame(table.id, table.ids[~bad], pred)
+        with opened(table, images, self._manifest.preprocessing, preprocess, fill=on_bad == "fill") as (
+            table,
+            source,
+        ):
+            self._warn_of_training_rows(table, chosen)
+            outputs = self._inference.predict(table, source, chosen, tta, precision)
+        bad = np.isin(np.arange(len(table)), list(getattr(source, "unreadable", ())))
+        if bad.all():
+            raise KitError(
+                f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids."
+            )
+        column = table.case or table.id
+        keys = table.frame[column].to_numpy(object)
+        frame = self._combined(column, keys[~bad], list(outputs[:, ~bad]), chosen, method, weights)
         if bad.any():
-            default = frame.drop(columns=table.id).median()
+            default, attrs = frame.drop(columns=column).median(), frame.attrs
             default /= default.sum() if task_of(self.table).exclusive else 1
-            frame = frame.set_index(table.id).reindex(table.ids).fillna(default).reset_index()
+            frame = frame.set_index(column).reindex(pd.unique(keys)).fillna(default).reset_index()
+            frame.attrs = attrs
             warn(
                 f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: "
                 f"{some(table.ids[bad])}."
             )
         frame.attrs["filled"] = table.ids[bad].tolist()
         return frame
+
+    def embed(self, records: Records, fold: int | None = None) -> pd.DataFrame:
+        """What a fold's backbone sees in each image, for a model of your own or a search for neighbours.
+
+        Each fold's features are in a space of their own, so do not mix those of several folds.
+
+        Args:
+            records: The images.
+            fold: Whose model to use. A fit on all rows needs none.
+
+        Returns:
+            The id, then the pooled features as `feature_0`, `feature_1` and so on.
+
+        >>> kit.load_run("runs/tiny").embed(test, fold=0).shape
+        (24, 129)
+        """
+        with opened(check_records(records), None, self._manifest.preprocessing, None, fill=False) as (
+            table,
+            source,
+        ):
+            features = self._inference.embed(table, source, self._one_fold(fold))
+        return pd.concat([table.frame[table.id], pd.DataFrame(features).add_prefix("feature_")], axis=1)
 
     def estimate_hours(
         self,
@@ -204,13 +262,14 @@ class Run(Report):
         *,
         folds: list[int] | None = None,
         tta: int | None = None,
+        preprocess: Preprocess | None = None,
     ) -> float:
         """How long `predict` would take here.
 
         Args:
             table, images: As for `predict`. A few batches of them are timed.
             rows: The number of images to estimate for.
-            folds, tta: As for `predict`.
+            folds, tta, preprocess: As for `predict`.
 
         Returns:
             The hours.
@@ -218,7 +277,9 @@ class Run(Report):
         >>> kit.load_run("runs/tiny").estimate_hours(test, None, rows=500_000) > 0
         True
         """
-        return self._inference.estimate_seconds(table, images, rows, self._usable(folds), tta) / 3600
+        rows, chosen = whole_number("rows", rows, 1), self._usable(folds)
+        with opened(table, images, self._manifest.preprocessing, preprocess, fill=True) as (table, source):
+            return self._inference.estimate_seconds(table, source, rows, chosen, tta) / 3600
 
     @cached_property
     def _inference(self) -> "Inference":
@@ -231,36 +292,94 @@ class Run(Report):
     def _oof(self) -> tuple[pd.DataFrame, Table]:
         columns = task_of(self.table).columns
         pred, folds = np.zeros((len(self.table), len(columns))), np.full(len(self.table), ALL_ROWS)
-        for fold, result in self._results.items():
-            rows = _positions(result.predictions["oof_ids"], self.table.ids)
-            pred[rows], folds[rows] = result.predictions["oof"], fold
+        for fold, stored in self._predictions.items():
+            rows = _positions(stored["oof_ids"], self.table.ids)
+            pred[rows], folds[rows] = stored["oof"], fold
         kept = folds != ALL_ROWS
         table = take(self.table, kept)
         frame = table.frame[[table.id, *target_columns(table)]]
         return frame.assign(**dict(zip(columns, pred[kept].T, strict=True)), **{FOLD: folds[kept]}), table
 
     @cached_property
-    def _scores(self) -> pd.DataFrame:
+    def _all_scores(self) -> pd.DataFrame:
         if not self._results:
             return pd.DataFrame(columns=["fold", "rows", "score", "low", "high"])
-        scores = fold_scores(self.table, self._oof[0], self.metric)
-        return scores if self.complete else scores.head(len(self._results))
+        if (stored := self._stored_scores) is not None:
+            return stored
+        return fold_scores(self.table, self._oof[0], self._metric, self.case_pool)
+
+    @property
+    def _stored_scores(self) -> pd.DataFrame | None:
+        """They stand in for the user's metric, where its function is not at hand."""
+        if (
+            isinstance(self.config.metric, str)
+            or self._metric.function
+            or (stored := self._folder.scores()) is None
+        ):
+            return None
+        return (
+            stored
+            if list(stored["fold"][stored["fold"].str.isdigit()]) == list(map(str, self._results))
+            else None
+        )
 
     def _score_of(self, fold: int | None = None) -> float:
+        if (stored := self._stored_scores) is not None:
+            return float(stored.set_index("fold")["score"][POOLED if fold is None else str(fold)])
         oof, table = self._oof
-        rows, task = (oof[FOLD].to_numpy() == fold) | (fold is None), task_of(table)
-        return score_matrix(label_matrix(table)[rows], oof[task.columns].to_numpy()[rows], self.metric, task)
+        rows = (oof[FOLD].to_numpy() == fold) | (fold is None)
+        pred = oof[task_of(table).columns].to_numpy()[rows]
+        return score_table_rows(take(table, rows), pred, self._metric, self.case_pool)
 
     def _fold_weights(self, folds: list[int], weights: str) -> list[float] | None:
         check_choice("weights", weights, ("equal", "score"))
-        if weights == "score":
-            self._require_folds()
-        return None if weights == "equal" else list(map(self._score_of, folds))
+        if weights == "equal":
+            return None
+        self._require_folds()
+        scores = list(map(self._score_of, folds))
+        return scores if self._metric.higher_is_better else [1 / max(score, 1e-12) for score in scores]
 
     def _combined(
-        self, parts: list[np.ndarray], folds: list[int], method: str | None, weights: str
-    ) -> np.ndarray:
-        return combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
+        self,
+        column: str,
+        keys: np.ndarray,
+        parts: list[np.ndarray],
+        folds: list[int],
+        method: str | None,
+        weights: str,
+    ) -> pd.DataFrame:
+        """The fold ensemble. Rows of the same key are the images of one case."""
+        if len(set(keys)) < len(keys):
+            pooled = [pool_cases(keys, part, self.case_pool) for part in parts]
+            keys, parts = pooled[0][0], [part for _, part in pooled]
+        if task_of(self.table).scaled and (method := method or self.config.ensemble) != "mean":
+            raise KitError(
+                f'{method!r} would lose the units of a {self.table.task} target. Combine with "mean".'
+            )
+        pred = combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
+        return predictions_frame(self.table, column, keys, pred)
+
+    def _one_fold(self, fold: int | None) -> int:
+        if fold is None and len(self._manifest.folds) > 1:
+            raise KitError(f"Say which fold's model: one of {list(self._results)}.")
+        return self._usable(None if fold is None else [fold])[0]
+
+    def _ids_of(self, name: str) -> pd.Index:
+        return ids_in(self._fingerprint, name)
+
+    @cached_property
+    def _fingerprint(self) -> Arrays:
+        return on_leader(self._folder.fingerprint)
+
+    def _warn_of_training_rows(self, table: Table, folds: list[int]) -> None:
+        ids, own = pd.Index(bare_ids(table.ids)), pd.Index(bare_ids(self.table.ids))
+        if self._has_folds and len(folds) == 1:
+            own = own[fold_numbers(self.table) != folds[0]]
+        if len(seen := ids[ids.isin(own) & ~ids.isin(self._ids_of("test"))]):
+            warn(
+                f"{len(seen):,} of these ids are rows that the models trained on ({some(seen, 3)}), so their "
+                "predictions look better than they are. For training rows, use run.oof."
+            )
 
     def _usable(self, folds: list[int] | None) -> list[int]:
         finished = list(self._results)
@@ -274,6 +393,10 @@ class Run(Report):
     def _has_folds(self) -> bool:
         return self._manifest.folds != [ALL_ROWS]
 
+    @property
+    def _as_asked(self) -> bool:
+        return self._results.keys() >= set(self._manifest.asked or self._manifest.folds)
+
     def _require_folds(self) -> None:
         if not self._has_folds:
             raise KitError(
@@ -281,31 +404,43 @@ class Run(Report):
             )
 
     def _what_is_left(self) -> str:
+        if self._as_asked:
+            left_out = some(self.folds_left, 15)
+            return f"The run '{self.name}' is not complete: it was not asked for fold(s) {left_out}."
         done = self.history.groupby("fold").size()
         left = (
             f"{fold_name(fold)} ({done.get(fold, 0)} of {self.config.epochs} epochs done)"
             for fold in self.folds_left
         )
         return (
-            f"The run '{self.name}' is not complete. Left: {some(left, 15)}. "
-            "To go on, make the same call again; in a new notebook, attach this output and pass its folder "
-            "as resume_from=."
+            f"The run '{self.name}' is not complete. Left: {some(left, 15)}. To go on, repeat the call with "
+            "time left in `hours`; in a new notebook, attach this output and pass its folder as resume_from=."
         )
 
     def _summary(self) -> str:
-        if not self.complete:
+        if not self._as_asked:
             return self._what_is_left()
         if not self._has_folds:
             return f"The run '{self.name}' is a fit on all rows, and has no cross-validation score."
         each = ", ".join(f"{self._score_of(fold):.4f}" for fold in self._results)
-        return " ".join([f"Out-of-fold {self.metric} {self.score:.4f} (folds: {each}).", *self.caveats])
+        part = f"on fold(s) {some(self._results, 15)} of {len(self._manifest.folds)}"
+        which = f"{'folds' if self.complete else part}: {each}"
+        return " ".join([f"Out-of-fold {self._metric.name} {self.score:.4f} ({which}).", *self.caveats])
 
     def _sections(self) -> list[str | pd.DataFrame]:
         title = f"Run '{self.name}': {self.config!r}"
-        facts = f"Global batch {self._manifest.global_batch}, {self._manifest.precision}. {self._summary()}"
+        task, loss = self._manifest.task, self.config.loss
+        named = f", {task.loss_named(loss)} loss" if isinstance(loss, str) else ""
+        facts = f"Global batch {self._manifest.global_batch}, {self._manifest.precision}{named}. "
+        facts += self._summary()
         if not (self._has_folds and self._results):
             return [title, facts]
-        return [title, facts, self._scores.rename(columns={"score": self.metric}), interval_note(self.table)]
+        return [
+            title,
+            facts,
+            self.scores.rename(columns={"score": self._metric.name}),
+            interval_note(self.table),
+        ]
 
 
 def load_run(path: PathLike) -> Run:
@@ -321,6 +456,14 @@ def load_run(path: PathLike) -> Run:
     True
     """
     return Run(path)
+
+
+def with_metric(run: Run, metric: str | Metric) -> Run:
+    """The run with the user's own Metric, whose function its folder cannot hold."""
+    if isinstance(metric, Metric):
+        run = copy.copy(run)
+        run._metric = metric
+    return run
 
 
 def why_unscored(run: Run) -> str | None:

@@ -15,7 +15,7 @@ from tests.support import mean_colour
         ({"augment": "heavy"}, "'none', 'flips', 'light', 'reference', 'winner'"),
         ({"augment": None}, "'none', 'flips'"),
         ({"precision": "float16"}, "'auto', 'float32', 'bfloat16'"),
-        ({"metric": "rmse"}, "'auc'"),
+        ({"metric": "dice"}, "'auc'"),
         ({"loss": "dice"}, "'cross_entropy', 'focal'"),
         ({"weights": "imagenett"}, "'imagenet'"),
         ({"backbone": "resnet18", "weights": "noisy-student"}, "not valid for backbone='resnet18'"),
@@ -76,4 +76,4 @@ def test_a_config_is_frozen_and_replace_checks_again():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(kit.KitError, match="newer"):
-        kit.Config.from_json('{"version": 2}')
+        kit.Config.from_json('{"version": 3}')

@@ -3,29 +3,40 @@ import pytest
 
 import kitlib as kit
 from kitlib._optional import tensorflow
-from kitlib.inputs.augmentation import effects
-from kitlib.inputs.augmentation.draws import FRACTION_BITS, draw_effects, draw_mixing, draw_warps
+from kitlib.inputs.augmentation import effects, on_host
+from kitlib.inputs.augmentation.draws import draw_effects, draw_mixing, draw_warps
 from kitlib.inputs.batches import view_draws
 from kitlib.inputs.keys import key
-from kitlib.inputs.pipeline import warper
 from tests.support import TINY, painted, rows
 
 SIZE = 32
+SHAPE = (SIZE, SIZE)
 KEYS = key(np.arange(600))
 IMAGE = np.random.default_rng(0).integers(60, 190, (SIZE, SIZE, 3), np.uint8)
 IMAGES = np.broadcast_to(IMAGE, (len(KEYS), SIZE, SIZE, 3))
 
 
 def changed(**settings):
-    draws = draw_effects(kit.Augment(**settings), KEYS, SIZE)
+    draws = draw_effects(kit.Augment(**settings), KEYS, SHAPE)
     return effects.apply(IMAGES, draws), draws
 
 
 def geometry(source_size=SIZE, **settings):
     """Each draw's matrix from output to source offsets, and where the output's middle comes from."""
-    tables = draw_warps(kit.Augment(**settings), KEYS, SIZE, source_size) / 2**FRACTION_BITS
-    matrices = ((tables[..., -1] - tables[..., 0]) / (SIZE - 1)).reshape(-1, 2, 2)
-    return matrices, tables.mean(axis=2).reshape(-1, 2, 2).sum(axis=2) - SIZE / 2
+    warps = draw_warps(kit.Augment(**settings), KEYS, SHAPE, (source_size, source_size))
+    return warps.matrices, warps.centres - SIZE / 2
+
+
+def warped(augment, source=IMAGE, shape=SHAPE, count=20):
+    """The images, and the position in the source that each of their pixels should come from."""
+    warps, out = (
+        draw_warps(augment, KEYS[:count], shape, source.shape[:2]),
+        np.empty((count, *shape, 3), np.uint8),
+    )
+    on_host.warp([source] * count, out, warps, slice(0, count), augment.interpolation)
+    down, across = warps.grids or (np.tile(np.arange(side) + 0.5 - side / 2, (count, 1)) for side in shape)
+    offsets = np.stack(np.broadcast_arrays(down[:, :, None], across[:, None]), axis=-1)
+    return out, np.einsum("nab,nijb->nija", warps.matrices, offsets) + warps.centres[:, None, None]
 
 
 @pytest.mark.parametrize(
@@ -69,20 +80,24 @@ def test_blur_smooths_some_images_and_keeps_their_brightness():
 def test_mixing_gives_the_label_the_share_that_the_pixels_got(name):
     images = np.zeros_like(IMAGES)
     images[::2] = 200
-    draws, share = draw_mixing(kit.Augment(**{name: 1.0}), KEYS, SIZE)
+    draws, share = draw_mixing(kit.Augment(**{name: 1.0}), KEYS, SHAPE)
     mixed = effects.apply(images, draws)[1::2]
     np.testing.assert_allclose(mixed.mean(axis=(1, 2, 3)) / 200, share[1::2, 0], atol=1e-5)
     assert share.mean() > 0.1 and np.isin(mixed, [0, 200]).all() == (name == "cutmix")
 
 
-def test_the_step_and_the_dataset_apply_the_same_effects():
+@pytest.mark.parametrize("shape", [SHAPE, (20, 28)])
+def test_the_step_and_the_dataset_apply_the_same_effects(shape):
     import jax
 
     augment = kit.Augment.named("winner").replace(mixup=1.0, cutmix=1.0)
-    draws = draw_effects(augment, KEYS[:16], SIZE) | draw_mixing(augment, KEYS[:16], SIZE)[0]
-    np.testing.assert_allclose(
-        jax.jit(effects.apply)(IMAGES[:16], draws), effects.apply(IMAGES[:16], draws), atol=0.01
-    )
+    images = np.random.default_rng(0).integers(0, 256, (64, *shape, 3), np.uint8)
+    draws = draw_effects(augment, KEYS[:64], shape) | draw_mixing(augment, KEYS[:64], shape)[0]
+    in_the_step = jax.jit(effects.apply)(images, draws)
+    np.testing.assert_allclose(in_the_step, effects.apply(images, draws), atol=0.01)
+    on_host.apply_effects(images, draws, slice(0, 64))
+    on_host.mix(images, draws)
+    assert np.abs(images - in_the_step).max() < 2.5 and np.abs(images - in_the_step).mean() < 0.5
 
 
 def test_each_geometric_setting_is_a_standard_deviation():
@@ -106,20 +121,41 @@ def test_crops_reach_every_corner_and_stay_inside():
 
 
 def test_distortion_stretches_unevenly_and_keeps_the_edges():
-    rows = draw_warps(kit.Augment(distortion=0.7), KEYS, SIZE, SIZE)[:, 0] / 2**FRACTION_BITS
+    rows = draw_warps(kit.Augment(distortion=0.7), KEYS, SHAPE, SHAPE).grids[0] + SIZE / 2
     assert 0.64 < (np.diff(rows).std(axis=1) > 0.01).mean() < 0.76
     assert (np.diff(rows) > 0).all() and rows[:, 0].max() < 1 and rows[:, -1].min() > SIZE - 1
 
 
-def test_the_warp_takes_the_nearest_pixel_and_clamps_the_edges():
-    np.testing.assert_array_equal(
-        warper(SIZE)(IMAGE, draw_warps(kit.Augment(), KEYS[:1], SIZE, SIZE)[0]), IMAGE
+@pytest.mark.parametrize("name", ["reference", "winner"])
+@pytest.mark.parametrize("shape", [SHAPE, (20, 28)])
+def test_the_warp_takes_the_nearest_pixel_and_clamps_the_edges(name, shape):
+    np.testing.assert_array_equal(warped(kit.Augment())[0][0], IMAGE)
+    images, places = warped(kit.Augment.named(name), shape=shape)
+    row, column = np.moveaxis(np.floor(places).astype(int).clip(0, SIZE - 1), -1, 0)
+    clear = (np.abs(places - np.rint(places)) > 0.01).all(axis=-1)  # On a border, either neighbour will do.
+    assert clear.mean() > 0.9 and (places < 0).any()
+    np.testing.assert_array_equal(images[clear], IMAGE[row, column][clear])
+
+
+@pytest.mark.parametrize("name", ["reference", "winner"])
+def test_the_bilinear_warp_interpolates(name):
+    from scipy.ndimage import map_coordinates
+
+    images, places = warped(kit.Augment.named(name).replace(interpolation="bilinear"))
+    expected = map_coordinates(
+        IMAGE[..., 0].astype(float), np.moveaxis(places - 0.5, -1, 0), order=1, mode="nearest"
     )
-    tables = draw_warps(kit.Augment.named("reference"), KEYS[:1], SIZE, SIZE)[0]
-    row, column = (
-        ((a[:, None] + b) >> FRACTION_BITS).clip(0, SIZE - 1) for a, b in tables.reshape(2, 2, SIZE)
+    assert np.abs(images[..., 0] - expected).max() < 5 and np.abs(images[..., 0] - expected).mean() < 1
+
+
+def test_the_warp_has_the_releases_draws_and_geometry():
+    """The release's fixed-point tables for these keys gave these source rows and columns at two corners."""
+    places = warped(kit.Augment.named("winner").replace(shear=3), shape=(28, 28), count=2)[1]
+    np.testing.assert_allclose(
+        places[:, [0, -1], [0, -1]].ravel(),
+        [15.157, 8.146, 42.103, 38.543, -14.57, -15.152, 18.744, 5.688],
+        atol=0.01,
     )
-    np.testing.assert_array_equal(warper(SIZE)(IMAGE, tables), IMAGE[row, column])
 
 
 def test_eight_views_are_the_eight_symmetries_and_the_first_is_the_image():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -7,7 +8,8 @@ import pytest
 import kitlib as kit
 from kitlib._optional import tensorflow
 from kitlib.data.records.records import stored_images
-from kitlib.inputs.readers import RecordImages
+from kitlib.inputs.examples import Examples
+from kitlib.inputs.readers import record_pixels
 from tests.support import LINEAR, TINY, folder_of, painted, python, relabelled, rows
 
 
@@ -78,9 +80,10 @@ def test_the_seed_and_the_augmentation_change_the_result_and_the_cache_does_not(
     first = fit(config, noisy, folds=[0]).oof
     for change in ({"seed": 1}, {"augment": "none"}, {"dropout": 0.5}):
         assert not fit(config.replace(**change), noisy, folds=[0]).oof.equals(first)
-    assert RecordImages([noisy]).cached
-    monkeypatch.setattr("kitlib.inputs.readers.available_memory", lambda: 10_000)
-    assert not RecordImages([noisy]).cached
+    assert record_pixels([noisy], config).cached == 98
+    monkeypatch.setattr("kitlib.inputs.readers.available_memory", lambda: 50_000)
+    assert 0 < record_pixels([noisy], config).cached < 50
+    monkeypatch.setattr("kitlib.inputs.pipeline._IMAGES_A_TASK", 3)  # So that threads share each batch.
     assert fit(config, noisy, folds=[0]).oof.equals(first)
 
 
@@ -154,9 +157,39 @@ def test_five_folds_compile_once_use_every_replica_and_leak_no_memory(tmp_path):
     seen = json.loads(
         python("-m", "tests.runs.watched_run", folder_of(records), tmp_path / "run").splitlines()[-1]
     )
-    assert [name for name in seen["compiled"] if "_step" in name] == [
-        "jit(training_step)",
+    assert sorted(name for name in seen["compiled"] if "_step" in name) == [
         "jit(prediction_step)",
+        "jit(training_step)",
     ]
     assert seen["devices"] == [8] * 5 and seen["bfloat16"] == [True] * 5
     assert seen["memory"][4] < 1.15 * seen["memory"][1]
+
+
+def test_each_fold_has_its_own_dropout_and_float32_is_multiplied_as_float32(train, simulate):
+    from kitlib.engine.step import TrainingStep
+    from kitlib.hardware.mesh import Placement
+
+    config, placement = TINY.replace(dropout=0.5), Placement(simulate(1))
+    full, mixed = (
+        TrainingStep(Examples(config, train).blueprint(config), p, placement) for p in ("float32", "bfloat16")
+    )
+    assert len({full.initial_state(fold)["weights"][1][-1].tobytes() for fold in (0, 1, 2, 1)}) == 3
+    for step, other in ((full, mixed), (full.prediction, mixed.prediction)):
+        products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", step.lower().as_text())
+        assert (
+            products
+            and all("HIGHEST" in line for line in products)
+            and "HIGHEST" not in other.lower().as_text()
+        )
+
+
+@pytest.mark.parametrize("setting", ["size", "crop_from", "batch_size", "epochs", "epoch_size", "tta"])
+def test_a_size_beyond_its_limit_is_refused_at_once(setting):
+    with pytest.raises(kit.KitError, match=f"{setting}=100000000 is not valid.*from 1 to"):
+        kit.Config(**{setting: 10**8}, tta_views="augment")
+
+
+def test_a_batch_that_the_host_cannot_hold_is_refused(train, simulate):
+    simulate(1)
+    with pytest.warns(kit.KitWarning, match="enlarged"), pytest.raises(kit.KitError, match="no room"):
+        kit.diagnose(TINY.replace(size=4096, batch_size=60_000, epoch_size=60_000), train)

@@ -3,7 +3,7 @@ import pytest
 
 import kitlib as kit
 from kitlib._optional import tensorflow
-from tests.support import SIZE, TINY, folder_of, mean_colour
+from tests.support import SIZE, TINY, folder_of, mean_colour, python
 
 
 @pytest.fixture(scope="module")
@@ -78,3 +78,21 @@ def test_every_id_gets_its_own_prediction_whatever_the_count(train, simulate, pi
     green = kit.predict(mean_colour(), records, TINY, tta=3).set_index("image_name")["pred_1"]
     expected = {row.image_name: pictures[row.serial][..., 1].mean() for row in frame.itertuples()}
     assert len(green) == count and ((green + 2) * 64).to_dict() == pytest.approx(expected, abs=0.01)
+
+
+def test_a_look_at_one_batch_does_not_move_the_epoch_on(train, simulate, serials):
+    simulate(8)
+    looked_at, fresh = (kit.dataset(train, TINY, fold=0) for _ in range(2))
+    next(iter(looked_at))
+    list(looked_at.take(1))
+    for _ in range(2):
+        ours, theirs = ([serials(images.numpy()).tolist() for images, _ in one] for one in (looked_at, fresh))
+        assert ours == theirs
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_with_a_live_iterator_ends(train):
+    code = "import sys, kitlib as kit; records = kit.open_records(sys.argv[1])\n"
+    code += "batches = kit.dataset(records, kit.Config(size=256, batch_size=2, epoch_size=9999))\n"
+    code += "streams = [iter(batches), iter(batches.prefetch(2))]; print([len(next(one)) for one in streams])"
+    assert python("-c", code, folder_of(train), timeout=120).endswith("[2, 2]\n")

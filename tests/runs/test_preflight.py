@@ -55,12 +55,12 @@ def test_the_users_own_functions_reach_the_compiler(train):
         kit.preflight(LINEAR.replace(loss=lambda y, p: (y - p).mean()), train, "v5e-1")
 
 
-def test_another_libtpu_is_not_checked(train, monkeypatch):
+def test_without_libtpu_nothing_is_checked(train, monkeypatch):
     version = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.0.17" if name == "libtpu" else version(name))
+    monkeypatch.setattr(metadata, "version", lambda name: version("absent" if name == "libtpu" else name))
     report = kit.preflight(CONFIG, train)
     assert (report.fits, report.memory_per_chip) == (None, None)
-    assert "not checked" in repr(report) and "but 0.0.17 is installed" in repr(report)
+    assert "not checked" in repr(report) and 'pip install "jax[tpu]==' in repr(report)
 
 
 def test_a_crash_of_the_compiler_is_not_checked(train, monkeypatch):

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import kitlib as kit
 from kitlib._files import lock
 from kitlib.hardware import machine
-from kitlib.store import fold as fold_store
+from kitlib.store.saver import Saver
 from tests.support import LINEAR, folder_of, painted, python, relabelled, rows
 
 # Every kind of state that a checkpoint must carry.
@@ -34,14 +35,15 @@ def unbroken(noisy, test, tmp_path_factory):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The machine's age in hours, which goes up by one with each checkpoint."""
-    hours, save = [0], fold_store.FoldFolder.save_checkpoint
+    """The machine's age in hours, which goes up by one with each checkpoint. Each is on disk by then."""
+    hours, save = [0], Saver.save
 
-    def slow_save(*arguments):
-        save(*arguments)
-        hours[0] += 1
+    def slow_save(saver, write, checkpoint=False):
+        save(saver, write, checkpoint=checkpoint)
+        wait(saver._writes)
+        hours[0] += checkpoint
 
-    monkeypatch.setattr(fold_store.FoldFolder, "save_checkpoint", slow_save)
+    monkeypatch.setattr(Saver, "save", slow_save)
     monkeypatch.setattr(machine, "seconds_used", lambda: 3600 * hours[0])
     return hours
 
@@ -70,7 +72,6 @@ def test_hours_stop_a_run_that_then_resumes_without_training_anything_twice(go, 
     for refused in (
         lambda: stopped.score,
         lambda: kit.blend([stopped, unbroken]),
-        lambda: kit.compare(stopped, unbroken),
     ):
         with pytest.raises(kit.KitError, match="not complete"):
             refused()

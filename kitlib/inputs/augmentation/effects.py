@@ -1,6 +1,6 @@
 """The augmentations that cost little on the chip: flips, colour, blur, dropout and mixing.
 
-They take JAX arrays inside the step, and NumPy arrays in `kit.dataset`.
+They run inside the step. on_host.py does the same to uint8 images, for `kit.dataset` and the plots.
 """
 
 from collections.abc import Mapping
@@ -12,13 +12,14 @@ Array = Any
 
 
 def apply(images: Array, draws: Mapping[str, Array]) -> Array:
-    """From uint8 images [batch, size, size, 3] to float32 in 0-255. Draws of zero change nothing."""
+    """From uint8 images [batch, height, width, 3] to float32 in 0-255. Draws of zero change nothing."""
     xp = images.__array_namespace__()
     if "flips" in draws:
         horizontal, vertical, transpose = _per_image(draws["flips"])
         images = xp.where(horizontal, images[:, :, ::-1], images)
         images = xp.where(vertical, images[:, ::-1], images)
-        images = xp.where(transpose, images.swapaxes(1, 2), images)
+        if images.shape[1] == images.shape[2]:
+            images = xp.where(transpose, images.swapaxes(1, 2), images)
     images = images.astype("float32")
     if "colour" in draws:
         images = _colour(xp, images, *_per_image(draws["colour"]))
@@ -26,11 +27,11 @@ def apply(images: Array, draws: Mapping[str, Array]) -> Array:
         taps = _per_image(draws["blur"])
         images = _blur(xp, _blur(xp, images, taps, axis=1), taps, axis=2)
     if "holes" in draws:
-        images = xp.where(_inside(xp, draws["holes"], images.shape[1]), 0, images)
+        images = xp.where(_inside(xp, draws["holes"], images.shape[1:3]), 0, images)
     if "blend" in draws:
         previous = xp.roll(images, 1, axis=0)
         (blend,) = _per_image(draws["blend"])
-        pasted = _inside(xp, draws["paste"], images.shape[1])
+        pasted = _inside(xp, draws["paste"], images.shape[1:3])
         images = xp.where(pasted, previous, images + blend * (previous - images))
     return images
 
@@ -58,11 +59,10 @@ def _blur(xp: Any, images: Array, taps: list[Array], axis: int) -> Array:
     return images + sum(tap * padded[(*before, slice(start, start + size))] for start, tap in enumerate(taps))
 
 
-def _inside(xp: Any, boxes: Array, size: int) -> Array:
+def _inside(xp: Any, boxes: Array, shape: tuple[int, int]) -> Array:
     """Which pixels lie in any of each image's boxes [batch, box, (top, left, bottom, right)]."""
-    pixels = xp.arange(size)
     rows, columns = (
         ((boxes[..., axis, None] <= pixels) & (pixels < boxes[..., axis + 2, None])).astype("float32")
-        for axis in (0, 1)
+        for axis, pixels in enumerate(map(xp.arange, shape))
     )
     return (rows.swapaxes(1, 2) @ columns)[..., None] > 0

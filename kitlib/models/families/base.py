@@ -9,9 +9,11 @@ import keras
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib.config.catalog import HUB, IMAGENET_SCALING, NAMED_WEIGHTS, check_size, check_weights
+from kitlib.config.catalog import HUB, IMAGENET_SCALING, NAMED_WEIGHTS, as_shape, check_size, check_weights
+from kitlib.config.recipe import Size
 from kitlib.models.layers import InputScaling, Tensor
-from kitlib.models.weights.finding import download, from_disk, from_hub, source_in_words
+from kitlib.models.weights import finding
+from kitlib.models.weights.finding import from_disk, from_hub, source_in_words
 from kitlib.models.weights.weight_files import WeightFile, fill, is_scaling, read_weight_file
 
 
@@ -19,7 +21,7 @@ class Backbone(ABC):
     architecture: str | None = None  # What a run stores to build this again, where the name is not enough.
 
     @abstractmethod
-    def build(self, size: int) -> keras.Model:
+    def build(self, size: Size) -> keras.Model:
         """A model from images in 0-255 to features, in Keras's global precision. It scales its own input."""
 
     @abstractmethod
@@ -58,9 +60,9 @@ class BuiltIn(Backbone):
             "dataset."
         )
 
-    def build(self, size: int) -> keras.Model:
+    def build(self, size: Size) -> keras.Model:
         check_size(self.name, size)
-        images = keras.Input((size, size, 3), name="images")
+        images = keras.Input((*as_shape(size), 3), name="images")
         return self.model(images, self.features(InputScaling(name="scaling")(images)), name=self.name)
 
     def find_weights(self, weights: str) -> Path:
@@ -69,7 +71,7 @@ class BuiltIn(Backbone):
         if weights not in NAMED_WEIGHTS:
             return from_disk(weights, self.name, self.how_to_get())
         source = self.published(weights)
-        return from_hub(source) if source.startswith(HUB) else download(source)
+        return from_hub(source) if source.startswith(HUB) else finding.download(source)
 
     def load_weights(self, model: keras.Model, weights: str | None) -> None:
         check_weights(self.name, weights)

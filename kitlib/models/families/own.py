@@ -1,6 +1,8 @@
 """A backbone that the user's function builds. It is stored as Keras's JSON, so loading needs no function."""
 
 import inspect
+import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,8 @@ import keras
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib.config.recipe import Config
+from kitlib._functions import argument_count, calling, mistake
+from kitlib.config.recipe import Config, Size, shape_of
 from kitlib.models.families.base import Backbone
 from kitlib.models.layers import building
 
@@ -20,12 +23,10 @@ class OwnBackbone(Backbone):
             (architecture, []) if architecture else _capture(config, config.backbone)
         )
 
-    def build(self, size: int) -> keras.Model:
-        policy = keras.config.dtype_policy().name
+    def build(self, size: Size) -> keras.Model:
+        text = str(self.architecture).replace('"mixed_bfloat16"', f'"{keras.config.dtype_policy().name}"')
         try:
-            return keras.models.model_from_json(
-                str(self.architecture).replace('"mixed_bfloat16"', f'"{policy}"')
-            )
+            return keras.models.model_from_json(json.dumps(json.loads(text, object_hook=_for_this_keras)))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise _not_storable(error) from error
 
@@ -41,13 +42,12 @@ def _capture(config: Config, function: Callable[..., Any]) -> tuple[str, list[np
     """The user's backbone as JSON and weights. Training rebuilds it from those, just as loading will."""
     # Mixed precision marks the layers that follow the policy, so `build` can give them another.
     with building("bfloat16", config.seed):
-        model = function(config.size) if inspect.signature(function).parameters else function()
+        with calling("backbone"):
+            model = function(*[config.size][: argument_count("backbone", function)])
         if not isinstance(model, keras.Model):
-            raise KitError(
-                f"Your backbone function must return a keras.Model, but gave {type(model).__name__}."
-            )
+            raise mistake("backbone", f"function must return a keras.Model, but gave {type(model).__name__}")
         try:
-            rank = len(model(keras.Input((config.size, config.size, 3))).shape)
+            rank = len(model(keras.Input((*shape_of(config), 3))).shape)
         except (ValueError, AttributeError) as error:
             raise KitError(
                 f"Your backbone must turn {config.size} px RGB images into one tensor: {error}"
@@ -60,6 +60,22 @@ def _capture(config: Config, function: Callable[..., Any]) -> tuple[str, list[np
         return model.to_json(), model.get_weights()
     except (TypeError, NotImplementedError) as error:
         raise _not_storable(error) from error
+
+
+def _for_this_keras(stored: dict[str, Any]) -> dict[str, Any]:
+    """Drop a newer Keras's options that are switched off: code competitions predict under an older one."""
+    module, options = str(stored.get("module")), stored.get("config")
+    kind = getattr(sys.modules.get(module), str(stored.get("class_name")), None)
+    if not module.startswith("keras") or not isinstance(options, dict) or not inspect.isclass(kind):
+        return stored
+    known = {name for base in kind.__mro__[:-1] for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+    if issubclass(kind, keras.Model):
+        return stored
+    off = [name for name, value in options.items() if name not in known and (value is None or value is False)]
+    unused = {
+        name for name in options.keys() - known for switch in off if f"{name}_".startswith(f"{switch}_")
+    }
+    return {**stored, "config": {name: value for name, value in options.items() if name not in unused}}
 
 
 def _not_storable(error: Exception) -> KitError:

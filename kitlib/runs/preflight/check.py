@@ -1,8 +1,10 @@
 """`preflight`: will a run fit on a TPU, and how long will it take at the least?"""
 
 import json
+import math
 import pickle
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,8 +17,7 @@ from kitlib._arguments import check_choice
 from kitlib._display import Report
 from kitlib._errors import KitError
 from kitlib._optional import require
-from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, check_config
+from kitlib.config.recipe import Config, check_config, shape_of, source_shape
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records
 from kitlib.data.tables.table import FOLD
@@ -25,17 +26,22 @@ from kitlib.hardware.devices import check_cores, current
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.external import External
+from kitlib.inputs.keys import key
+from kitlib.inputs.pipeline import INPUT_REMEDY, SECONDS_IN_SERIES, threads_for, training_fill
+from kitlib.inputs.readers import CACHE_SHARE, Pixels, RecordImages
 from kitlib.runs.preflight import compiler
 from kitlib.runs.preflight.compiler import GIB, TARGETS, Target
 
 _HEADROOM = 0.9
+_TIMED_IMAGES = 32
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Preflight(Report):
     """What the compiler said. `fits` is None where nothing was checked, and `reason` then says why.
 
-    `memory_per_chip` is in bytes. `hours` is an estimate, and a lower bound.
+    `memory_per_chip` is in bytes. `hours` is an estimate, and a lower bound. `images_per_second` is the
+    most that the chips could train on, and `host_images_per_second` what the target's host could feed them.
 
     >>> kit.preflight(config, train).batch_size_to_try is None  # doctest: +SKIP
     True
@@ -49,6 +55,8 @@ class Preflight(Report):
     memory_per_chip: int | None = None
     batch_size_to_try: int | None = None
     hours: float | None = None
+    images_per_second: float | None = None
+    host_images_per_second: float | None = None
     _config: Config
     _steps: int
     _figures: dict[str, Any] = field(default_factory=dict)
@@ -72,10 +80,23 @@ class Preflight(Report):
             facts,
             f"Estimate: at least {duration(3600 * (self.hours or 0))} for {self._steps:,} steps and the "
             "predictions.",
+            self._feeding(),
             "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak "
             "rates. Nothing was run. Compiling, input and saving come on top, and real chips stay below "
             "their peak.",
         ]
+
+    def _feeding(self) -> str:
+        chips, host = self.images_per_second or 0, self.host_images_per_second or 0
+        verdict = (
+            "keeps up"
+            if host >= chips
+            else f"could not keep up with chips at their peak. {INPUT_REMEDY[:-1]}"
+        )
+        return (
+            f"The chips could take at most {chips:,.0f} images/s. With cores like this machine's, the host's "
+            f"{TARGETS[self.target].host_cores} would supply about {host:,.0f}, so it {verdict}."
+        )
 
 
 def preflight(
@@ -112,7 +133,7 @@ def preflight(
         check_folds(train.table)
     examples, replicas = Examples(config, train, external), chip.chips // cores_per_replica
     test_rows = 0 if test is None else len(check_records(test, "test"))
-    plans = (TrainingBatches(config, examples, fold, replicas) for fold in examples.fold_numbers())
+    plans = [TrainingBatches(config, examples, fold, replicas) for fold in examples.fold_numbers()]
     steps, calls = np.sum([plan.work(test_rows=test_rows) for plan in plans], axis=0).tolist()
     precision = "bfloat16" if config.precision == "auto" else config.precision
     report = Preflight(target=target, replicas=replicas, precision=precision, _config=config, _steps=steps)
@@ -132,7 +153,31 @@ def preflight(
         smaller = smaller_batch(config.batch_size, memory, figures["state"], chip.memory)
         return replace(report, fits=False, batch_size_to_try=smaller)
     seconds = steps * _least_seconds(training, chip) + calls * _least_seconds(prediction, chip)
-    return replace(report, fits=True, hours=seconds / 3600)
+    speed = plans[0].size / _least_seconds(training, chip)
+    supply = _host_speed(config, examples, chip)
+    return replace(
+        report, fits=True, hours=seconds / 3600, images_per_second=speed, host_images_per_second=supply
+    )
+
+
+def _host_speed(config: Config, examples: Examples, chip: Target) -> float:
+    """From this machine's CPU time for a few images. Those that fit in the host's memory are decoded once."""
+    rows = np.resize(examples.by_id[:_TIMED_IMAGES], _TIMED_IMAGES)
+    pixels = Pixels(RecordImages(examples.records), source_shape(config))
+    fill, out = training_fill(config, pixels)(rows, key(rows)), np.empty((1, *shape_of(config), 3), np.uint8)
+    pixels.get(rows[:1])  # The first call is slow.
+    times = [time.process_time()]
+    for work in (
+        lambda place: pixels.get(rows[place : place + 1]),
+        lambda place: fill(out, slice(place, place + 1)),
+    ):
+        for place in range(_TIMED_IMAGES):
+            work(place)
+        times.append(time.process_time())
+    decoding, whole = np.diff(times) / _TIMED_IMAGES
+    kept = min(1, CACHE_SHARE * chip.host_memory / (len(examples.ids) * math.prod(pixels.shape)))
+    seconds = whole - min(decoding, whole) * kept * (1 - 1 / config.epochs)
+    return 1 / max(seconds / threads_for(chip.host_cores), SECONDS_IN_SERIES)
 
 
 def smaller_batch(batch_size: int, needed: int | None, fixed: int, limit: int) -> int | None:
@@ -155,7 +200,7 @@ def _least_seconds(step: dict[str, Any], chip: Target) -> float:
 
 
 def _job(config: Config, examples: Examples, target: str, cores_per_replica: int) -> bytes:
-    blueprint, layers = Blueprint(config, examples.task, examples.metadata_sizes), {}
+    blueprint, layers = examples.blueprint(config), {}
     if callable(config.backbone):
         current()
         import keras
@@ -167,13 +212,13 @@ def _job(config: Config, examples: Examples, target: str, cores_per_replica: int
         layers = {name: layer for name, layer in registered if f'"{name}"' in str(blueprint.architecture)}
     job = {
         "blueprint": blueprint.to_dict(),
-        "loss": config.loss,
+        "functions": {"loss": config.loss, "optimizer": config.optimizer},
         "layers": layers,
         "target": target,
         "cores_per_replica": cores_per_replica,
     }
     # What a notebook defines cannot be imported by the child, so it travels by value. It is never stored.
-    by_value = layers or callable(config.loss)
+    by_value = layers or callable(config.loss) or callable(config.optimizer)
     return (require("cloudpickle", "Checking your own functions") if by_value else pickle).dumps(job)
 
 

@@ -22,7 +22,7 @@ from kitlib.runs.preflight import compiler
 def compile_steps(job: dict[str, Any]) -> dict[str, Any]:
     keras.saving.get_custom_objects().update(job["layers"])
     blueprint = Blueprint.from_dict(job["blueprint"])
-    blueprint = replace(blueprint, config=blueprint.config.replace(loss=job["loss"]))
+    blueprint = replace(blueprint, config=blueprint.config.replace(**job["functions"]))
     hardware = arrange(compiler.devices(compiler.TARGETS[job["target"]]), job["cores_per_replica"])
     step = TrainingStep(blueprint, precision_on(blueprint.config, hardware), Placement(hardware))
     state = step.initial_state()

@@ -25,29 +25,32 @@ class Target:
     memory: int  # What the compiler lets a program use.
     flops_per_second: float  # In bfloat16.
     bytes_per_second: float
+    host_cores: int = 24  # Colab's, with one v5e.
+    host_memory: int = 48 * 10**9
 
 
 TARGETS = {
-    "v5e-8": Target("v5e:2x4", "v5litepod-8", 8, int(15.75 * GIB), 197e12, 819e9),
+    "v5e-8": Target("v5e:2x4", "v5litepod-8", 8, int(15.75 * GIB), 197e12, 819e9, 224, 384 * 10**9),
     "v5e-1": Target("v5e:1x1", "v5litepod-1", 1, int(15.75 * GIB), 197e12, 819e9),
     "v6e-1": Target("v6e:1x1", "v6e-1", 1, int(31.25 * GIB), 918e12, 1600e9),
 }
 
 
 def why_unavailable() -> str | None:
-    """Why the compiler cannot run here. Another libtpu than the one JAX asks for crashes the process."""
+    """Why the compiler cannot run here."""
+    try:
+        metadata.version("libtpu")
+    except metadata.PackageNotFoundError:
+        remedy = f'In a CPU notebook, run: pip install "jax[tpu]=={metadata.version("jax")}"'
+        return f"libtpu, which holds the TPU compiler, is not installed. {remedy}"
+    return None
+
+
+def _is_the_libtpu_that_jax_asks_for() -> bool:
     from packaging.requirements import Requirement
 
-    jax = metadata.version("jax")
-    remedy = f'In a CPU notebook, run: pip install "jax[tpu]=={jax}"'
-    try:
-        libtpu = metadata.version("libtpu")
-    except metadata.PackageNotFoundError:
-        return f"libtpu, which holds the TPU compiler, is not installed. {remedy}"
-    for wanted in map(Requirement, metadata.requires("jax") or ()):
-        if wanted.name == "libtpu" and not wanted.specifier.contains(libtpu, prereleases=True):
-            return f"JAX {jax} compiles with libtpu{wanted.specifier}, but {libtpu} is installed. {remedy}"
-    return None
+    wanted = (one for one in map(Requirement, metadata.requires("jax") or ()) if one.name == "libtpu")
+    return all(one.specifier.contains(metadata.version("libtpu"), prereleases=True) for one in wanted)
 
 
 def run_python(
@@ -82,6 +85,9 @@ def devices(target: Target) -> list[Any]:
     """Chips that can be compiled for, but not run on."""
     from jax.experimental import topologies
 
+    if not _is_the_libtpu_that_jax_asks_for():
+        # Kaggle and Colab ship such pairs. They compile, and then crash in this question about the result.
+        sys.modules["jax._src.interpreters.pxla"].is_default_layout = lambda *_: True  # type: ignore[attr-defined]
     bounds = {"chips_per_host_bounds": (1, 1, 1)} if target.chips == 1 else {}
     return list(topologies.get_topology_desc(target.topology, "tpu", **bounds).devices)
 
