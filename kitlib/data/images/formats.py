@@ -24,6 +24,9 @@ def open_picture(data: bytes, bits: int | None) -> Picture:
         return open_dicom(data, bits)
     if data.startswith(b"\x93NUMPY"):
         return from_array(_read_npy(data), bits)._replace(corrected=False)
+    # Left to `open`, one thread could call a sound file unknown while another loads the rarer formats.
+    Image.preinit()
+    Image.init()
     image = Image.open(io.BytesIO(data))
     check_pixels(*image.size)
     if image.format == "EPS":

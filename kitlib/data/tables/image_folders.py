@@ -34,19 +34,27 @@ def list_images(folder: Path, id: str, targets: list[str]) -> pd.DataFrame:
 def _image_files(folder: Path, labelled: bool) -> list[str]:
     try:
         files, subfolders = list_folder(folder)
-        levels = list(walk_down(folder, subfolders))
+        flat, levels = not labelled and any(map(_is_picture, files)), []
+        for level in walk_down(folder, subfolders):
+            levels.append(level)
+            if flat and any(map(_is_picture, level[0])):
+                break  # Enough for the warning.
     except OSError as error:
         raise KitError(f"'{folder}' cannot be listed ({error}). Check its permissions.") from error
     below = [file for level, _ in levels for file in level]
     everything = {*files, *below, *(file for _, copies in levels for file in copies)}
     everything = set(filter(has_image_extension, everything))
     # Beside other pictures, an array is more likely features. Beside a flat set, a subfolder holds masks.
-    pictures = {file for file in everything if not file.lower().endswith(".npy")} or everything
+    pictures = set(filter(_is_picture, everything)) or everything
     top = pictures.intersection(files)
     kept = top if top and not labelled else top | pictures.intersection(below)
     if left_out := sorted(everything - kept):
         warn(
-            f"{len(left_out):,} files in '{folder}' are left out, as masks or the like that lie beside the "
+            f"Some files in '{folder}' are left out, as masks or the like that lie beside the "
             f"images: {some(left_out)}. To use them, list their paths in a DataFrame."
         )
     return sorted(kept)
+
+
+def _is_picture(file: str) -> bool:
+    return has_image_extension(file) and not file.lower().endswith(".npy")

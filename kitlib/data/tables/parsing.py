@@ -314,8 +314,8 @@ def _read_numbers(
         points = {one: decimal_marks(spelled[one]) for one in doubted}
         grouped = {one: spelled[one] for one in doubted if points[one] == ",."}
         shown.update(points.values())
-    clear = shown & {",", "."} if delimiter else set()
-    decimal = min(clear) if len(clear) == 1 else None
+    clear = [mark for mark in ",." if delimiter and mark in shown]
+    decimal = clear[0] if len(clear) == 1 else None
     for one in marks:
         # With nothing else to go by, semicolons are there because the comma is decimal.
         usual = delimiter == ";" and not clear and frame[one].astype(str).str.contains(",").any()

@@ -161,7 +161,7 @@ def test_a_folders_table_has_every_image_and_each_is_found(tmp_path):
     assert table.frame.to_dict("list") == {"id": list("abcd"), "y": [0, 0, 1, 1]}
     assert read(tmp_path, table.ids) == list(files.values())
     folder(tmp_path, {"no/masks/a.png": b"", "yes/features.npy": b""})
-    with pytest.warns(KitWarning, match=r"2 files .* left out.*no/masks/a\.png, yes/features\.npy"):
+    with pytest.warns(KitWarning, match=r"files .* left out.*no/masks/a\.png, yes/features\.npy"):
         assert read_table(tmp_path, "id", "y").ids.tolist() == list("abcd")
 
 
