@@ -15,6 +15,7 @@ from kitlib.data.tables.table import (
     Table,
     case_numbers,
     check_cases,
+    check_class_count,
     check_table,
     class_numbers,
     find_column,
@@ -112,6 +113,7 @@ def _strata(table: Table) -> Any:
     from scipy import sparse
 
     check_cases(table)
+    check_class_count(table)
     rows, width = np.arange(len(table)), len(table.classes)
     if table.task == "ordinal" or (table.task == "multiclass" and isinstance(table.target, str)):
         labels = columns = class_numbers(table)

@@ -107,7 +107,8 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
     # By the share of its row, so that a rare class is as plain as a common one.
     shares = counts / np.maximum((counts if columns != rows else true.T).sum(axis=1, keepdims=True), 1)
     margin = 1.4 + 0.08 * max(map(len, rows))
-    figure, (axis,) = new_figure(*(max(0.42 * len(side), 3.2) + margin for side in (columns, rows)))
+    width, height = (max(0.42 * len(side), 3.2) + margin for side in (columns, rows))
+    figure, (axis,) = new_figure(width, height)
     axis.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for row, column in zip(*np.nonzero(counts), strict=True):
         colour = "white" if shares[row, column] > 0.5 else "black"

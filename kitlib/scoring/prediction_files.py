@@ -35,14 +35,19 @@ def read_oof(
     classes = [] if columns == ["pred"] else list(map(class_of, columns))
     others = [column for column in header.columns if column not in [*found, FOLD]]
     spelling = dict(zip(spelled_as(others, classes), others, strict=True))
-    choices = [[spelling.get(one) for one in classes], own_labels, *([one] for one in _USUAL_LABELS)]
-    labels: list[Any] = next((one for one in choices if one and set(one) <= set(others)), [])
+    choices: list[list[Any]] = [
+        [spelling.get(one) for one in classes],
+        own_labels,
+        *([one] for one in _USUAL_LABELS),
+    ]
+    labels = next((one for one in choices if one and set(one) <= set(others)), [])
     id = _id_column([column for column in others if column not in labels], ids, name)
     rest = [column for column in others if column != id and not column.startswith("Unnamed: ")]
     if guessed := not labels and known is None and len(rest) == 1:
         labels = rest
 
-    frame = read_columns(file, [id, *labels], expect)
+    task = _task(classes, len(labels) > 1, known, metric)
+    frame = read_columns(file, [id, *([] if task == "regression" else labels)], expect)
     if FOLD in frame:
         frame = frame[pd.to_numeric(frame[FOLD], errors="coerce") != -1]  # Never validated on.
     pred = frame[found].set_axis(columns, axis=1).assign(**frame.filter([FOLD]))
@@ -50,13 +55,19 @@ def read_oof(
     if not labels or frame.empty or (known and set(columns) != set(task_of(known).columns)):
         return Table(frame[[id]].reset_index(drop=True), id), pred
     try:
-        table = _labelled(frame[[id, *labels]], classes, known, metric, f"'{name}'")
+        table = _labelled(frame[[id, *labels]], classes, task, known, f"'{name}'")
     except KitError as error:
         raise KitError(f"{error} Or drop the column from '{name}', and pass table=.") from error
     if guessed and not classes:  # Among classes, the names in the cells leave no doubt.
         warn(
             f"'{name}' has no column 'target', so its only other column, {labels[0]!r}, was taken for the "
             "labels. Rename it to 'target' if so, or else pass the labels as table=."
+        )
+    by_class = known is None and metric is not None and reads(metric) != "order"
+    if by_class and table.task == "multilabel" and (label_matrix(table).sum(axis=1) == 1).all():
+        warn(
+            f"Each row of '{name}' has exactly one of {some(classes)}, but they were read as separate "
+            'labels. If they are one-hot classes, pass table=read_table(..., task="multiclass").'
         )
     return table, pred
 
@@ -96,12 +107,10 @@ def _id_column(columns: list[str], likely: list[str], name: str) -> str:
     return min(columns, key=lambda column: (column not in likely, column.startswith("Unnamed: ")))
 
 
-def _labelled(
-    frame: pd.DataFrame, classes: list[str], known: Table | None, metric: Metric | None, where: str
-) -> Table:
-    """From the id and the label columns as text. `classes` are those of the predictions' columns."""
+def _labelled(frame: pd.DataFrame, classes: list[str], task: str, known: Table | None, where: str) -> Table:
+    """From the id and the label columns. `classes` are those of the predictions' columns."""
     id, first, *more = frame.columns
-    task, separator, names = _task(classes, bool(more), known, metric), known and known.separator, classes
+    separator, names = known.separator if known else None, classes
     if more:
         own = task if task == "regression" else "binary"
         cells = [read_labels(frame[column], where, task=own)[0] for column in (first, *more)]
@@ -117,14 +126,7 @@ def _labelled(
         cells, names = [column], list(found)
     target = tuple(names) if more else first
     frame = pd.concat([frame[id], *cells], axis=1, keys=[id, *(names if more else [first])])
-    table = Table(frame.reset_index(drop=True), id, target, None, tuple(names), None, separator or None, task)
-    by_class = metric is not None and reads(metric) != "order"
-    if task == "multilabel" and not known and by_class and (label_matrix(table).sum(axis=1) == 1).all():
-        warn(
-            f"Each row of {where} has exactly one of {some(names)}, but they were read as separate labels. "
-            'If they are one-hot classes, pass table=read_table(..., task="multiclass").'
-        )
-    return table
+    return Table(frame.reset_index(drop=True), id, target, None, tuple(names), None, separator, task)
 
 
 def _task(classes: list[str], several: bool, known: Table | None, metric: Metric | None) -> str:

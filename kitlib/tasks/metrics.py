@@ -226,7 +226,7 @@ def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> 
     areas, y = [], y > 0.5
     for j in np.flatnonzero(has_both_classes(y)):
         sides = (np.sort(-preds[..., j].compress(side, axis=1)) for side in (y[:, j], ~y[:, j]))
-        areas.append([sorted_score(*both, metric.name) for both in zip(*sides, strict=True)])
+        areas.append([sorted_score(ones, zeros, metric.name) for ones, zeros in zip(*sides, strict=True)])
     if not areas:
         raise KitError(
             f"{metric.title} needs positives and negatives, but these {len(y):,} labels hold a single "

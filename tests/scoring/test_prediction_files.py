@@ -63,6 +63,14 @@ def test_another_column_is_never_taken_for_the_labels_in_silence():
         compare(male, male)
 
 
+def test_one_hot_labels_in_a_file_warn_where_the_task_matters():
+    rows = pd.DataFrame({"id": range(4), "a": [0, 1] * 2, "b": [1, 0] * 2, "pred_a": 0.4, "pred_b": 0.3})
+    with pytest.warns(KitWarning, match='task="multiclass"'):
+        assert compare(rows, rows, metric="accuracy").scores.score[0] == 0
+    table = read_table(rows, "id", ["a", "b"], task="multiclass")
+    assert compare(rows, rows, table, metric="accuracy").scores.score[0] == 0.5
+
+
 @pytest.mark.parametrize(
     ("cells", "options", "columns"),
     [

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some, warn
-from kitlib.data import limits
-from kitlib.data.tables.cells import MISSING, as_values, cell_text, parse_number, plain, rows_of
+from kitlib.data.tables.cells import MISSING, as_text, as_values, cell_text, parse_number, plain, rows_of
 
 # (negative, positive) words that leave no doubt.
 PAIRS = [
@@ -31,7 +30,10 @@ def read_labels(
     classes: Sequence[object] | None = None,
     task: str | None = None,
 ) -> tuple[pd.Series, tuple[str, ...]]:
-    """The labels and the class names of one column of text, which is indexed by row number."""
+    """The labels and the class names of a column that is indexed by row number.
+
+    The column is text. A regression's may be numbers already, read as its file's other numbers are.
+    """
     where = f"{where}, column {cells.name!r}"
     missing = cells.isna() | cells.isin(MISSING)
     if missing.any():
@@ -113,11 +115,8 @@ def _warn_of_merging(cells: pd.Series, values: pd.Series, where: str) -> None:
 
 
 def _numbers(cells: pd.Series, where: str) -> pd.Series:
-    numbers = pd.to_numeric(cells, errors="coerce")
-    if numbers.isna().any():  # Decimal commas and thousands separators, read as in any other column.
-        numbers = pd.to_numeric(as_values(cells, where, False), errors="coerce")
-    elif numbers.dtype.kind == "f":
-        numbers = cells.astype("float64")  # Exact, which to_numeric is not.
+    numbers = cells if cells.dtype.kind in "iuf" else as_values(as_text(cells), where)
+    numbers = pd.to_numeric(numbers, errors="coerce")
     if (odd := ~(numbers.abs() <= np.finfo("float32").max)).any():
         raise KitError(
             f"{where}: a regression's target must be a finite number, which {rows_of(cells, odd)} is not. "
@@ -150,10 +149,9 @@ def _classes(
         labels = cells.map({one: one if one in exact else named.get(meaning_of(one)) for one in set(cells)})
         if (unknown := labels.isna()).any():
             raise KitError(f"{where}: {rows_of(cells, unknown)} is not in `classes`. Correct it, or add it.")
-    if not 2 <= len(names) <= limits.MAX_CLASSES:
+    if len(names) < 2:
         raise KitError(
-            f"{where} holds {len(names):,} different label(s), and kitlib takes from 2 to "
-            f'{limits.MAX_CLASSES:,}. Check `target`. For amounts, pass task="regression".'
+            f"{where} holds fewer than two different labels. Check `target`, or list all in classes=[...]."
         )
     _warn_of_merging(cells, labels, where)
     return labels, names

@@ -72,15 +72,16 @@ def read_table(
         )
     _check_options(len(targets), positive, classes, task, separator)
 
-    text = [*roles, FOLD]
+    numbers = targets if task == "regression" else []
+    text = [name for name in (*roles, FOLD) if name not in numbers]
     if isinstance(source, Table):
         source = source.frame
     if isinstance(source, pd.DataFrame):
-        where, frame = "the DataFrame", tidy_frame(source, text, ())
+        where, frame = "the DataFrame", tidy_frame(source, text, numbers)
     elif (path := local_path("source", source)).is_dir():
         where, frame = f"'{path}'", list_images(path, id, targets)
     else:
-        where, frame = f"'{path}'", read_numbered(path, text_columns=text, expect=(), encoding=encoding)
+        where, frame = f"'{path}'", read_numbered(path, text_columns=text, expect=numbers, encoding=encoding)
     for name in roles:
         find_column(frame.columns, name, where)
     if frame.empty:

@@ -145,6 +145,7 @@ def task_of(table: Table) -> Task:
 def label_matrix(table: Table) -> np.ndarray:
     """Labels as float32, with a column for each of the task's `columns`."""
     task, cells = task_of(table), table.frame[target_columns(table)]
+    check_class_count(table)
     if len(table) * task.outputs > limits.MAX_LABEL_CELLS:
         raise KitError(
             f"{len(table):,} rows with {task.outputs:,} classes each are more than the "
@@ -154,6 +155,14 @@ def label_matrix(table: Table) -> np.ndarray:
     labels = _split_labels(table) if table.separator else task.labels(cells)
     _check_known(table, np.isnan(labels).any(axis=1))
     return labels
+
+
+def check_class_count(table: Table) -> None:
+    if len(table.classes) > limits.MAX_CLASSES:
+        raise KitError(
+            f"The target has {len(table.classes):,} classes, and kitlib takes up to {limits.MAX_CLASSES:,}. "
+            'Merge or drop rare classes. For amounts, read the table with task="regression".'
+        )
 
 
 def class_numbers(table: Table) -> np.ndarray:
@@ -204,7 +213,7 @@ def group_keys(table: Table) -> np.ndarray:
         return keys
     # Groups that share a case become one, under the last of their names.
     codes, names = pd.factorize(np.concatenate([keys, own]), sort=True)
-    parts = linked(*codes.reshape(2, -1), len(names))
+    parts = linked(codes[: len(keys)], codes[len(keys) :], len(names))
     last = np.zeros(parts.max() + 1, "int64")
     np.maximum.at(last, parts, np.arange(len(names)))
     return names[last[parts[codes[: len(keys)]]]]

@@ -63,6 +63,12 @@ def test_a_doubtful_guess_stays_and_warns_until_it_is_confirmed(y, message, task
     assert table_of(y, task=task).task == task
 
 
+def test_a_regressions_target_is_read_as_its_files_other_numbers(tmp_path):
+    (tmp_path / "train.csv").write_text("id;Mass;height\na;1,250;0,5\nb;2,500;1,75\n")
+    table = read_table(tmp_path / "train.csv", "id", "mass", task="regression")
+    assert table.frame["mass"].tolist() == [1.25, 2.5]
+
+
 def test_two_spellings_merge_with_a_warning():
     with pytest.warns(KitWarning, match="'01' and '1'"):
         assert table_of(["01", "01", "1", "02", "02", "03", "03"]).classes == ("01", "02", "03")
@@ -158,4 +164,4 @@ def test_labels_beyond_the_limits_are_refused(monkeypatch):
     with pytest.raises(KitError, match="more than the 8 labels"):
         label_matrix(table_of([0, 1, 2]))
     with pytest.raises(KitError, match=f"to {limits.MAX_CLASSES:,}"):
-        table_of(range(limits.MAX_CLASSES + 1))
+        make_folds(table_of(range(limits.MAX_CLASSES + 1), task="multiclass"))
