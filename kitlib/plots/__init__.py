@@ -2,7 +2,7 @@
 
 from kitlib.plots.data import duplicates, folds, samples
 from kitlib.plots.scores import confusion, correlation, fold_scores, mistakes, predicted, roc, weights
-from kitlib.plots.training import augmentations, diagnosis, history, schedule
+from kitlib.plots.training import augmentations, diagnosis, gradcam, history, schedule
 
 __all__ = [
     "augmentations",
@@ -12,6 +12,7 @@ __all__ = [
     "duplicates",
     "fold_scores",
     "folds",
+    "gradcam",
     "history",
     "mistakes",
     "predicted",

@@ -50,7 +50,7 @@ def read_oof(
     frame = read_columns(file, [id, *([] if task == "regression" else labels)], expect)
     if FOLD in frame:
         frame = frame[pd.to_numeric(frame[FOLD], errors="coerce") != -1]  # Never validated on.
-    pred = frame[found].set_axis(columns, axis=1).assign(**frame.filter([FOLD]))
+    pred = pd.concat([frame[found].set_axis(columns, axis=1), frame.filter([FOLD])], axis=1)
     # Predictions of another target are refused later, where all members are at hand.
     if not labels or frame.empty or (known and set(columns) != set(task_of(known).columns)):
         return Table(frame[[id]].reset_index(drop=True), id), pred
