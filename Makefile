@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint platforms installs
+.PHONY: demo notebooks test lint platforms installs
 
 # Executes the four notebooks on the built-in synthetic data.
 demo: .venv/demo-ready
 	$(BIN)/python -m tools.run_notebooks
+
+# Stores the demo's outputs in the notebooks, and renews what is made from them.
+notebooks: .venv/demo-ready
+	$(BIN)/python -m tools.renew_notebooks
 
 test: .venv/test-ready
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -18,7 +22,7 @@ lint: .venv/test-ready
 	$(BIN)/python -m tools.settings_page --check
 	$(BIN)/python -m tools.standalone --check
 
-# Builds Kaggle's and Colab's TPU package sets, and runs the demo and the core tests in each.
+# Builds Kaggle's and Colab's TPU package sets and the newest releases, and tests the kit in each.
 platforms: .venv/test-ready
 	$(BIN)/python -m tools.platforms
 

@@ -25,7 +25,6 @@ SETTINGS = {
         "batch_size": 8,
         "epochs": 6,
         "learning_rate": 3e-3,
-        "label_smoothing": 0.0,
         "augment": "flips",
         "tta": 8,
     },

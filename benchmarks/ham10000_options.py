@@ -1,4 +1,4 @@
-"""On HAM10000: what the diagnosis target, metadata and TTA each add, and the 7-class task."""
+"""On HAM10000: what each of several options adds, and the 7-class and the regression task."""
 
 from pathlib import Path
 
@@ -12,6 +12,9 @@ CHANGES = {
     "another seed": {"seed": 1},
     "diagnosis target": {"train_target": "dx", "positive_class": "mel"},
     "metadata": {"metadata": ["age", "sex", "localization"]},
+    "dx as an auxiliary target": {"aux_targets": {"dx": 0.3}},
+    "reference augmentation": {"augment": "reference"},
+    "the same, bilinear": {"augment": kit.Augment.named("reference").replace(interpolation="bilinear")},
 }
 
 
@@ -22,6 +25,15 @@ def seven_classes(train: kit.Records, test: kit.Records, out: Path) -> kit.Run:
     sample.to_csv(out / "sample.csv", index=False)
     kit.write_submission(run.test, out / "sample.csv", out / "submission.csv")
     return run
+
+
+def age(train: kit.Records, out: Path) -> str:
+    rows = train.table.frame.dropna(subset="age")
+    table = kit.read_table(rows, "image_name", "age", "lesion_id", task="regression")
+    run = kit.cross_validate(BASE, kit.open_records(train.files, table), out=out / "age")
+    oof = run.oof
+    means = {fold: oof["age"][oof["fold"] != fold].mean() for fold in oof["fold"].unique()}
+    return kit.compare(run, oof.assign(pred=oof["fold"].map(means))).verdict + f" RMSE {run.score:.2f} years."
 
 
 def with_views(run: kit.Run, train: kit.Records, views: int) -> pd.DataFrame:
@@ -38,7 +50,7 @@ def main() -> None:
         name: kit.cross_validate(BASE.replace(**new), train, out=out / name) for name, new in CHANGES.items()
     }
     runs["8 views"] = with_views(base, train, 8)
-    dx = seven_classes(train, test, out)
+    dx, years = seven_classes(train, test, out), age(train, out)
 
     print(f"\nbase: AUC {base.score:.4f}")
     for name, run in runs.items():
@@ -47,6 +59,8 @@ def main() -> None:
             f"{name}: AUC {base.score + comparison.difference:.4f}, {comparison.difference:+.4f} "
             f"({comparison.low:+.4f} to {comparison.high:+.4f})"
         )
+    print(kit.compare(runs["the same, bilinear"], runs["reference augmentation"]).verdict)
+    print(f"Age, against the other folds' mean: {years}")
     commonest = dx.oof["dx"].value_counts(normalize=True).max()
     submitted = pd.read_csv(out / "submission.csv")["dx"].value_counts().to_dict()
     print(f"7 classes: accuracy {dx.score:.4f} (the commonest class: {commonest:.4f}); submitted {submitted}")

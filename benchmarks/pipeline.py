@@ -1,9 +1,10 @@
-"""The host's input work: for training, beside the reference pipeline and decoding alone; and for TTA."""
+"""The host's input work, beside the reference pipeline: over several epochs, with the first included."""
 
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
@@ -18,10 +19,11 @@ from kitlib.hardware.mesh import Placement
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import ALL_ROWS, Examples
 from kitlib.inputs.pipeline import training_batches
-from kitlib.inputs.readers import RecordImages
+from kitlib.inputs.readers import record_pixels
 
-ROWS, REPLICAS, BATCH = 4096, 8, 256
-ROUNDS, SECONDS = 3, 4
+ROWS, REPLICAS, BATCH = 2048, 8, 256
+EPOCHS, ROUNDS = 5, 3
+Stream = Callable[[], Iterable[object]]
 
 
 def real_records(size: int) -> kit.Records:
@@ -37,43 +39,55 @@ def real_records(size: int) -> kit.Records:
     return kit.write_records(kit.read_table(frame, "image_name", "target"), "path", folder / "records", size)
 
 
-def images_per_second(stream: Iterator[object]) -> float:
-    for _ in itertools.islice(stream, 3):  # Past tracing, and the filling of the buffers.
-        pass
-    began, count = time.perf_counter(), 0
-    while time.perf_counter() - began < SECONDS:
-        next(stream)
-        count += BATCH
-    return count / (time.perf_counter() - began)
+def main_path(records: kit.Records, config: kit.Config, epochs: int, cache: bool = True) -> Iterable[object]:
+    plan = TrainingBatches(config, Examples(config, records), ALL_ROWS, REPLICAS)
+    pixels = record_pixels([records], config, cache=cache)
+    return training_batches(plan, pixels, {}, slice(0, BATCH), range(epochs * plan.steps))
+
+
+def seconds_an_image(stream: Stream, clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
+    batches = sum(1 for _ in stream())
+    return (clock() - began) / (batches * BATCH)
 
 
 def training(records: kit.Records, size: int) -> None:
-    def kits(augment: str) -> Iterator[object]:
-        config = kit.Config(backbone="tiny", size=size, augment=augment)
-        plan = TrainingBatches(config, Examples(config, records), ALL_ROWS, REPLICAS)
-        return training_batches(plan, RecordImages([records]), {}, slice(0, BATCH), range(10**6))
+    config = kit.Config(backbone="tiny", size=size)
+    bilinear = config.replace(augment=kit.Augment.named("reference").replace(interpolation="bilinear"))
+    # The reference is timed once its shuffle buffer is full, which favours it.
+    theirs = iter(reference.batches(records.files, size, BATCH, augment=True, repeat=True, shuffle=True))
 
-    def decoding() -> Iterator[object]:
-        tuned = reference.tf.data.AUTOTUNE
-        encoded = reference.records(records.files, repeat=True, shuffle=False)
-        return iter(
-            encoded.map(lambda record: reference.decode(record, size), tuned).batch(BATCH).prefetch(2)
-        )
+    def own_dataset() -> Iterable[object]:
+        return chain(*[kit.dataset(records, config)] * EPOCHS)
 
-    options = {"augment": True, "repeat": True, "shuffle": True}
-    streams: dict[str, Callable[[], Iterator[object]]] = {
-        "reference": lambda: iter(reference.batches(records.files, size, BATCH, **options)),
-        "kit, reference augmentation": lambda: kits("reference"),
-        "kit, flips and colour": lambda: kits("light"),
-        "decoding alone": decoding,
+    streams: dict[str, Stream] = {
+        "the kit": lambda: main_path(records, config, EPOCHS),
+        "the kit, where the images do not fit in memory": lambda: main_path(records, config, 2, cache=False),
+        "the kit, bilinear": lambda: main_path(records, bilinear, EPOCHS),
+        "kit.dataset": own_dataset,
     }
-    rounds = [{name: images_per_second(start()) for name, start in streams.items()} for _ in range(ROUNDS)]
-    speeds = pd.DataFrame(rounds).median()
+    deque(islice(theirs, 3), 0)
+    reference_seconds = [seconds_an_image(lambda: islice(theirs, 6)) for _ in range(ROUNDS)]
+    theirs = iter(())  # So that it stops working ahead.
+    rounds = [{name: seconds_an_image(stream) for name, stream in streams.items()} for _ in range(ROUNDS)]
+    speeds, base = 1 / pd.DataFrame(rounds).median(), 1 / statistics.median(reference_seconds)
+    print(f"{size} px, the reference: {base:,.0f} images/s")
     for name, speed in speeds.items():
         print(
-            f"{size} px, {name}: {speed:,.0f} images/s, {speed / speeds['reference']:.2f}× the reference, "
-            f"{speed / speeds['decoding alone']:.0%} of decoding alone"
+            f"{size} px, {name}: {speed:,.0f} images/s, {speed / base:.1f}× the reference, "
+            f"{speed / speeds['the kit']:.2f} of the main path"
         )
+
+
+def fixed_cost(records: kit.Records, placement: Placement) -> None:
+    """The CPU time of all threads together, so the part in series or under Python's lock is less."""
+    config = kit.Config(backbone="tiny", size=16)
+
+    def stream() -> Iterable[object]:
+        return map(placement.split, main_path(records, config, EPOCHS))
+
+    seconds = statistics.median(seconds_an_image(stream, time.process_time) for _ in range(ROUNDS))
+    print(f"16 px: {seconds * 1e6:.1f} µs of CPU time an image, up to the arrays on {REPLICAS} devices")
 
 
 def views(records: kit.Records, size: int, placement: Placement) -> None:
@@ -81,24 +95,24 @@ def views(records: kit.Records, size: int, placement: Placement) -> None:
 
     def cpu_seconds(kind: str, count: int) -> float:
         config = kit.Config(backbone="tiny", size=size, tta_views=kind)
-        step = PredictionStep(None, config, placement, {})
-        predictor = Predictor(step, RecordImages([records], cache=False), np.arange(ROWS), records.ids, count)
+        step = PredictionStep(None, config, placement, {}, "float32")
+        pixels = record_pixels([records], config, cache=False)
         began = time.process_time()
-        for _ in predictor.device_batches([(([], []), {})]):
-            pass
+        deque(
+            Predictor(step, pixels, np.arange(ROWS), records.ids, count).device_batches([(([], []), {})]), 0
+        )
         return time.process_time() - began
 
-    for kind, rounds in (("flips", ROUNDS), ("augment", 1)):
-        ratios = [cpu_seconds(kind, 8) / cpu_seconds(kind, 1) for _ in range(rounds)]
+    for kind in ("flips", "augment"):
+        ratios = [cpu_seconds(kind, 8) / cpu_seconds(kind, 1) for _ in range(ROUNDS)]
         print(f"{size} px, 8 views of {kind!r}: {statistics.median(ratios):.2f}× the host's CPU time for one")
 
 
 def main() -> None:
-    placement = Placement(kit.setup(simulate=REPLICAS))
-    for size in (256, 384):
-        records = real_records(size)
-        training(records, size)
-    views(records, size, placement)
+    placement, records = Placement(kit.setup(simulate=REPLICAS)), real_records(384)
+    training(records, 384)
+    views(records, 384, placement)
+    fixed_cost(real_records(16), placement)
 
 
 if __name__ == "__main__":

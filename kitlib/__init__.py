@@ -5,7 +5,7 @@ The examples in `help()` use the names that the README's example leaves: `kit`, 
 `test`, `config` and `run`. Importing kitlib loads neither TensorFlow, JAX nor Keras.
 """
 
-from kitlib import kaggle, plots
+from kitlib import _bootstrap, kaggle, plots
 from kitlib._errors import KitError, KitWarning
 from kitlib._version import __version__
 from kitlib.config.augment import Augment
@@ -17,7 +17,7 @@ from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records
 from kitlib.data.tables.reading import read_table
 from kitlib.data.tables.table import Table
-from kitlib.hardware.batch import steps_per_epoch
+from kitlib.hardware.batch import global_batch, steps_per_epoch
 from kitlib.hardware.devices import Hardware, setup
 from kitlib.inputs.external import External
 from kitlib.leaks.report import audit
@@ -59,6 +59,7 @@ __all__ = [
     "demo_data",
     "diagnose",
     "fit_all",
+    "global_batch",
     "kaggle",
     "list_runs",
     "load_blend",

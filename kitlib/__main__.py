@@ -1,10 +1,12 @@
-"""`python -m kitlib demo`: the whole job, on the built-in synthetic data."""
+"""`python -m kitlib demo` does the whole job on synthetic data, and `check` tests this machine's
+accelerator."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 import kitlib as kit
+from kitlib.runs.selfcheck import check
 
 
 def demo(work: str) -> None:
@@ -19,12 +21,23 @@ def demo(work: str) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m kitlib")
     parser.add_argument("--version", action="version", version=f"kitlib {kit.__version__}")
-    command = parser.add_subparsers(required=True, metavar="demo").add_parser(
-        "demo", help="from synthetic pictures to submission.csv, with 5-fold training in between"
+    commands = parser.add_subparsers(required=True, dest="command")
+    whole_job = commands.add_parser(
+        "demo", help="from synthetic pictures to submission.csv, with 5-fold training"
     )
-    command.add_argument("--work", default="auto", metavar="FOLDER", help="where to put everything")
+    whole_job.add_argument("--work", default="auto", metavar="FOLDER", help="where to put everything")
+    checking = commands.add_parser(
+        "check", help="test the kit on this accelerator, and print a report to share"
+    )
+    checking.add_argument("--backbone", help="the one to time, in place of efficientnet_b0")
+    given = parser.parse_args(arguments)
     try:
-        demo(parser.parse_args(arguments).work)
+        if given.command == "demo":
+            demo(given.work)
+        else:
+            passed, report = check(given.backbone)
+            print(f"\nPaste this into your report:\n\n{report}")
+            sys.exit(not passed)
     except kit.KitError as error:
         sys.exit(f"KitError: {error}")
 

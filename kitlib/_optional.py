@@ -6,15 +6,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from kitlib._bootstrap import PACKAGES
 from kitlib._errors import KitError
-
-# tensorflow-cpu is enough to read records, and 2.20 leaves the platforms' h5py alone.
-_INSTALL_NAMES = {
-    "tensorflow": "tensorflow-cpu==2.20.0",
-    "huggingface_hub": "huggingface-hub",
-    "charset_normalizer": "charset-normalizer",
-    "cv2": "opencv-python-headless",
-}
 
 
 def require(module: str, purpose: str) -> Any:
@@ -27,7 +20,7 @@ def require(module: str, purpose: str) -> Any:
             raise
         raise KitError(
             f"{purpose} needs {package}, which is not installed. "
-            f"Install it with: pip install {_INSTALL_NAMES.get(package, package)}"
+            f"Install it with: pip install {PACKAGES.get(package, package.replace('_', '-'))}"
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Runs each page's Python blocks in order. Those marked `python kaggle` run with the client's tests."""
+"""Runs each page's Python blocks in order. Those with a name after `python` have tests of their own."""
 
 import dataclasses
 import re

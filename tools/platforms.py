@@ -1,38 +1,41 @@
-"""Builds Kaggle's and Colab's TPU package sets, and runs the demo and the core tests in each, on a CPU.
+"""Builds Kaggle's and Colab's TPU package sets and the newest releases, and tests the kit in each, on a CPU.
 
-python -m tools.platforms [kaggle] [colab]
+python -m tools.platforms [kaggle] [colab] [newest]
 """
 
 import shutil
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tools.environments import ROOT, Environment, require_submission
 
-_BOTH = "matplotlib scipy tqdm ipykernel nbclient nbformat pytest hypothesis psutil"
+_ALL = "matplotlib scipy tqdm requests ipykernel nbclient nbformat pytest hypothesis psutil"
 # From Kaggle/docker-python and googlecolab/backend-info, as of August 2026.
 SETS = {
     "kaggle": (
         "3.12",
         "tensorflow-cpu==2.20.0 jax==0.10.2 libtpu==0.0.17 keras==3.15.* numpy pandas scikit-learn pillow "
-        "h5py",
+        "h5py opencv-python-headless",
     ),
     "colab": (
         "3.13",
         "jax==0.7.2 libtpu==0.0.21.1 keras==3.13.2 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 "
         "pillow==12.3.0 h5py==3.16.0 protobuf==7.35.1 kaggle==2.0.2",
     ),
+    "newest": ("3.13", "tensorflow-cpu jax keras numpy pandas scikit-learn pillow h5py"),
 }
 _EXECUTE = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4))"
 
 
-def check(name: str) -> None:
+def check(name: str, shared: Path, trained: Future[None] | None) -> None:
+    """`trained` is done when Kaggle's set has left a run in `shared`, for Colab's older Keras to predict
+    with."""
     version, packages = SETS[name]
     with tempfile.TemporaryDirectory(prefix=f"kitlib-{name}-") as folder:
         environment = Environment(Path(folder), version)
-        environment.install(*packages.split(), *_BOTH.split())
+        environment.install(*packages.split(), *_ALL.split())
         before = environment.versions()
         if name == "colab":
             run_standalone_notebook(environment)
@@ -43,9 +46,19 @@ def check(name: str) -> None:
             shutil.copy(ROOT / file, source)
         environment.run("-m", "pip", "install", source)
         check_undisturbed(before, environment.versions())
-        print(f"{name}: installing changed no version. Demo: {environment.demo()}", flush=True)
+        found = f"JAX {before['jax']}, Keras {before['keras']}"
+        print(f"{name} ({found}): installing changed no version. Demo: {environment.demo()}", flush=True)
+        if name != "newest":
+            environment.run("-m", "tools.across_platforms", "compile", shared / name, cwd=ROOT)
+            print(f"{name}: its own TPU compiler compiled ResNet-18", flush=True)
+        if name == "kaggle":
+            environment.run("-m", "tools.across_platforms", "train", shared / name, cwd=ROOT)
         options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
         print(f"{name}: {environment.run('-m', 'pytest', *options, cwd=ROOT).splitlines()[-1]}", flush=True)
+        if name == "colab" and trained:
+            trained.result()
+            environment.run("-m", "tools.across_platforms", "predict", shared / "kaggle", cwd=ROOT)
+            print(f"{name}: it predicts what Kaggle's set and the release stored", flush=True)
 
 
 def run_standalone_notebook(environment: Environment) -> None:
@@ -71,5 +84,9 @@ def check_undisturbed(before: dict[str, str], after: dict[str, str]) -> None:
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SETS):
         raise SystemExit(f"There is no package set {sorted(unknown)}. Choose from: {', '.join(SETS)}.")
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(check, sys.argv[1:] or SETS))
+    with tempfile.TemporaryDirectory() as shared, ThreadPoolExecutor() as pool:
+        checks: dict[str, Future[None]] = {}
+        for name in (name for name in SETS if name in (sys.argv[1:] or SETS)):
+            checks[name] = pool.submit(check, name, Path(shared), checks.get("kaggle"))
+        for done in checks.values():
+            done.result()

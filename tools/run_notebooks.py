@@ -33,12 +33,14 @@ def run_notebooks(
 ) -> list[Path]:
     """Execute notebooks with `out` as their working directory, and return the executed copies in it.
 
-    Each setting is replaced in the notebooks that have it. `env` is added to the kernels' environment.
+    Each setting is replaced in the notebooks that have it. As a user would edit them, the setting CONFIG
+    replaces arguments in the recipe's cell, and SWITCH_ON uncomments the lines that use those functions.
+    `env` is added to the kernels' environment.
     A notebook that fails is saved as far as it got.
     """
     notebooks = {name: files.read(name) for name in names}
     known = {setting for notebook in notebooks.values() for setting in files.settings(notebook)}
-    if unknown := sorted(set(settings or ()) - known):
+    if unknown := sorted(set(settings or ()) - known - {"CONFIG", "SWITCH_ON"}):
         raise ValueError(f"{', '.join(names)} have no setting {unknown}. Choose from: {sorted(known)}.")
     out.mkdir(parents=True, exist_ok=True)
     for name, notebook in notebooks.items():
@@ -57,6 +59,16 @@ def _replace_settings(notebook: files.Json, values: Mapping[str, Any]) -> None:
         comment = re.split(rf"^{name} =", texts[name], flags=re.MULTILINE)[0]
         texts[name] = f"{comment}{name} = {value!r}"
     files.tagged(notebook, "parameters")["source"] = "\n".join(texts.values())
+    for cell in notebook["cells"]:
+        text = files.source(cell)
+        if "recipe" in files.tags(cell):
+            for name, value in values.get("CONFIG", {}).items():
+                line = f"    {name}={value!r},"
+                text, found = re.subn(rf"^    {name}=.*", line, text, flags=re.MULTILINE)
+                text = text if found else text.replace("kit.Config(\n", f"kit.Config(\n{line}\n", 1)
+        for name in values.get("SWITCH_ON", ()):
+            text = text.replace(f"# config = config.replace({name}=", f"config = config.replace({name}=")
+        cell["source"] = text
 
 
 def _execute(notebook: files.Json, path: Path, env: Mapping[str, str]) -> None:

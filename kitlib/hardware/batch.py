@@ -7,7 +7,18 @@ RATE_PER_EXAMPLE = 1.25e-6
 
 
 def global_batch(batch_size: int, replicas: int) -> int:
-    """The number of images in one update: every replica takes `batch_size` of them."""
+    """The images in one update: every replica takes `batch_size` of them.
+
+    Args:
+        batch_size: Images per replica.
+        replicas: REPLICAS, as in `setup().replicas`.
+
+    Returns:
+        Their product.
+
+    >>> global_batch(32, 8)
+    256
+    """
     return whole_number("batch_size", batch_size, 1) * whole_number("replicas", replicas, 1)
 
 

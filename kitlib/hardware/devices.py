@@ -12,7 +12,7 @@ from kitlib._optional import prefer_jax_backend, tensorflow
 from kitlib.hardware import hosts as several_hosts
 from kitlib.hardware import machine
 
-WHERE_TO_CHOOSE = {
+_WHERE_TO_CHOOSE = {
     "kaggle": "Choose it under Settings > Accelerator, then restart the session: one can start without it.",
     "colab": "Choose it under Runtime > Change runtime type.",
     "local": "Run on a machine that has one, or leave out `require`.",
@@ -57,7 +57,7 @@ class Hardware:
 
     def __str__(self) -> str:
         count = len(self._devices)
-        devices = f"{count} × {self._devices[0].device_kind}"
+        devices = f"{count} × {device_kind(self)}"
         if self.accelerator == "cpu":
             devices = f"{count} simulated CPU devices" if count > 1 else "CPU"
         hosts = f" on {self.hosts} hosts" if self.hosts > 1 else ""
@@ -81,7 +81,7 @@ def setup(
     """Find the TPU, GPU or CPU, and point Keras at all its devices.
 
     Args:
-        require: "tpu", "gpu" or "cpu" raises on any other.
+        require: "tpu", "gpu" or "cpu" raises on any other, and "accelerator" on a CPU.
         simulate: Make this many devices on the CPU.
         cores_per_replica: Split each image over this many devices.
         hosts: To join several hosts: "auto" on a TPU pod slice, or else their number.
@@ -96,10 +96,10 @@ def setup(
     8
     """
     global _current
-    check_choice("require", require, (None, "tpu", "gpu", "cpu"))
+    check_choice("require", require, (None, "tpu", "gpu", "cpu", "accelerator"))
     simulate = None if simulate is None else whole_number("simulate", simulate, 1, 256)
     cores_per_replica = whole_number("cores_per_replica", cores_per_replica, 1)
-    if simulate and require in ("tpu", "gpu"):
+    if simulate and require in ("tpu", "gpu", "accelerator"):
         raise KitError(
             f"simulate={simulate} runs on the CPU, and require={require!r} forbids that. Drop one."
         )
@@ -109,10 +109,16 @@ def setup(
         _ask_for_cpu_devices(simulate)
     several_hosts.join(hosts, host, coordinator)
     hardware = arrange(_simulated_devices(simulate) if simulate else _real_devices(), cores_per_replica)
-    if require not in (None, hardware.accelerator):
+    if require == "accelerator" and hardware.accelerator == "cpu":
+        choose = "" if hardware.platform == "local" else f"{_WHERE_TO_CHOOSE[hardware.platform]} "
+        raise KitError(
+            "There is no TPU or GPU here, and a real recipe would take days on a CPU. "
+            f'{choose}To use the CPU on purpose, set REQUIRE = "cpu".'
+        )
+    if require not in (None, "accelerator", hardware.accelerator):
         raise KitError(
             f"A {str(require).upper()} is required, but JAX runs on a {hardware.accelerator.upper()} here. "
-            + WHERE_TO_CHOOSE[hardware.platform]
+            + _WHERE_TO_CHOOSE[hardware.platform]
         )
     configure_keras(hardware)
     for action in once_keras_is_loaded:
@@ -120,6 +126,10 @@ def setup(
     _current = hardware
     several_hosts.say(str(hardware))
     return hardware
+
+
+def device_kind(hardware: Hardware) -> str:
+    return str(hardware._devices[0].device_kind)
 
 
 def current() -> Hardware:

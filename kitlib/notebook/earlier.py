@@ -1,30 +1,36 @@
 """Finding the records, folds and runs that earlier notebooks left, here or in attached outputs.
 
-The work on one data set is a folder of folds.json, records/<size>/{train,test} and runs/<name>.
+The work on one data set is a folder of choices.json, folds.json, records/<size>/{train,test} and runs/<name>.
 """
 
+import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, warn
 from kitlib._files import read_json, write_json
+from kitlib.config.catalog import as_shape
+from kitlib.config.recipe import Size
 from kitlib.data.ids import bare_ids
 from kitlib.data.records.index import MANIFEST, UNFINISHED, RecordIndex, has_manifest
 from kitlib.data.records.opening import open_records
 from kitlib.data.records.records import stored_images
 from kitlib.data.tables.table import FOLD, Table, fold_numbers
-from kitlib.notebook.layouts import record_files
+from kitlib.notebook.layouts import record_files, record_places
 from kitlib.notebook.places import subfolders
 from kitlib.runs.collection import merge_runs
 from kitlib.runs.run import Run, why_unscored, without_test
 from kitlib.store.folder import RunFolder
 
-FOLDS = "folds.json"
+FOLDS, CHOICES = "folds.json", "choices.json"
 _VERSION = 1
 
 
@@ -33,17 +39,25 @@ class RecordPair:
     """A training and a test set of one size, each as `open_records` takes it."""
 
     folder: Path
-    size: int
+    size: Size
     train: Path | list[Path]
     test: Path | list[Path]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return as_shape(self.size)
 
 
 def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
     """The kit's own and public records that hold images of `test`, in the order of `bases`."""
     wanted, found = set(bare_ids(test.ids)), []
     for base in bases:
-        sized = (one for one in (*subfolders(base / "records"), *subfolders(base)) if one.name.isdigit())
-        for folder in (*sized, base):
+        sized = (
+            one
+            for one in (*subfolders(base / "records"), *subfolders(base))
+            if re.fullmatch(r"\d+(x\d+)?", one.name)
+        )
+        for folder in (*sized, *record_places(base)):
             try:
                 pair, ids = _peek(folder)
             except KitError as error:
@@ -68,6 +82,42 @@ def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:
             first.ids
         )
     return None, []
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What an earlier notebook was told: where the data of this `name` is, its layout, and how to store
+    it."""
+
+    name: str
+    data: str
+    layout: dict[str, Any]
+    records: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        write_json(
+            folder / CHOICES, "choices", _VERSION, json.loads(json.dumps(vars(self), default=_as_json))
+        )
+
+
+def find_choices(roots: Sequence[Path]) -> list[tuple[Choices, Path]]:
+    """Those in these work folders or parts of one. Within each, the latest come first."""
+    files = []
+    for root in roots:
+        found = (place / CHOICES for place in (root, *subfolders(root)[:20]))
+        files += sorted(filter(os.path.isfile, found), key=os.path.getmtime, reverse=True)
+
+    def parse(stored: dict[str, Any]) -> Choices:
+        return Choices(stored["name"], stored["data"], dict(stored["layout"]), dict(stored["records"]))
+
+    return [
+        (read_json(file, "choices", _VERSION, parse, "Delete it, or run notebook 02 again."), file)
+        for file in files
+    ]
+
+
+def _as_json(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else np.asarray(value).tolist()
 
 
 def save_folds(table: Table, folder: Path) -> None:
@@ -97,7 +147,8 @@ def with_saved_folds(table: Table, bases: Sequence[Path]) -> tuple[Table, Path] 
 
 
 def _roles(table: Table) -> list[object]:
-    return [table.id, list(table.target) if isinstance(table.target, tuple) else table.target, table.group]
+    target = list(table.target) if isinstance(table.target, tuple) else table.target
+    return [table.id, target, table.group, *filter(None, [table.case])]
 
 
 def run_folders(bases: Sequence[Path]) -> list[Path]:
@@ -127,7 +178,7 @@ def complete_runs(folders: Sequence[Path], out: Path) -> list[Run]:
 
 
 def predicts(predictions: pd.DataFrame, test: Table) -> bool:
-    return set(bare_ids(predictions.iloc[:, 0])) == set(bare_ids(test.ids))
+    return set(bare_ids(predictions.iloc[:, 0])) == set(bare_ids(test.frame[test.case or test.id]))
 
 
 def for_test(run: Run, test: Table) -> Run:

@@ -11,11 +11,13 @@ from typing import Any
 from kitlib._errors import KitError, some
 from kitlib.data.limits import MAX_RECORD_BYTES
 from kitlib.data.records.foreign import HEADER
+from kitlib.data.records.opening import open_records
 from kitlib.data.tables.parsing import read_frame
 from kitlib.notebook.places import entries, subfolders
+from kitlib.tasks.metrics import Metric
 
 SYNTHETIC, SIIM, ISIC_2024 = "synthetic", "siim-isic-2020", "isic-2024"
-_DEMO_MARK = "synthetic.json"
+DEMO_MARK = "synthetic.json"
 _SIIM_COLUMN = b"anatom_site_general_challenge"
 _TABLES = ("{0}.csv", "{0}-metadata.csv", "{0}_metadata.csv", "{0}_labels.csv", "{0}.parquet", "{0}.xlsx")
 _IMAGES = (
@@ -29,7 +31,8 @@ _FILES = {
     "train_images": [name.format("train") for name in _IMAGES],
     "test_images": [name.format("test") for name in _IMAGES],
 }
-SETTINGS = ("id", "target", "group", "positive", *_FILES)
+COLUMNS = ("id", "target", "group", "positive", "classes", "task", "separator", "case", "encoding")
+SETTINGS = (*COLUMNS, "metric", *_FILES)
 _NOT_DATA = re.compile(
     r"__.*|custom\.css|licen[sc]e.*|.*\.(md|txt|py|ipynb|log|whl|json|h5|keras|safetensors|tar\.gz)",
     re.IGNORECASE,
@@ -46,6 +49,12 @@ class Layout:
     target: str | Sequence[str] | None = None
     group: str | None = None
     positive: object = None
+    classes: Sequence[object] | None = None
+    task: str | None = None
+    separator: str | None = None
+    case: str | None = None
+    encoding: str | None = None
+    metric: str | Metric | None = None
     train: Path | None = None
     test: Path | None = None
     sample: Path | None = None
@@ -70,8 +79,14 @@ def read_layout(folder: Path, settings: Mapping[str, Any]) -> Layout:
     if known:
         return layout
     layout = replace(layout, test=layout.test or layout.sample)
-    needed = ["id", "target", "train", "test"]
-    needed += [f"{part}_images" for part in ("train", "test") if not record_files(folder, part)]
+    needed = ["id", "target"]
+    for part in ("train", "test"):
+        if not any(record_files(place, part) for place in record_places(folder)):
+            needed += [part, f"{part}_images"]
+        elif any(
+            one.suffix == ".tfrec" for one in entries(getattr(layout, f"{part}_images") or folder)
+        ):  # train/ can hold records.
+            layout = replace(layout, **{f"{part}_images": None})  # type: ignore[arg-type]
     if missing := [name for name in needed if not getattr(layout, name)]:
         raise _not_recognised(layout, missing)
     return layout
@@ -102,12 +117,27 @@ def choose_input(inputs: Sequence[Path]) -> Path | None:
 
 
 def record_files(folder: Path, part: str) -> list[Path]:
-    """Other people's TFRecords of the "train" or "test" set, named as the public sets name them."""
-    return [entry for entry in entries(folder) if re.fullmatch(rf"{part}\d*(-\d+)?\.tfrec", entry.name)]
+    """Other people's TFRecords of the "train" or "test" set: named after it, or in a folder that is.
+
+    A validation set joins the training set, since the kit makes folds of its own.
+    """
+    names = ("train", "val") if part == "train" else (part,)
+    named = [one for one in entries(folder) if re.fullmatch(rf"(\w+_)?{part}\d*(-\d+)?\.tfrec", one.name)]
+    inside = (entries(folder / name) for name in names)
+    return named or [one for listed in inside for one in listed if one.suffix == ".tfrec"]
+
+
+def record_places(folder: Path) -> list[Path]:
+    """The folder, and those in it such as Flowers' tfrecords-jpeg-192x192, the smallest first."""
+    return [folder, *(one for one in subfolders(folder) if one.name.startswith("tfrecords-"))]
+
+
+def holds_data(inputs: Sequence[Path]) -> bool:
+    return any(_may_be_data(folder) and not _is_earlier_work(folder) for folder in inputs)
 
 
 def is_demo_work(folder: Path) -> bool:
-    return os.path.isfile(folder / "data" / _DEMO_MARK)
+    return os.path.isfile(folder / "data" / DEMO_MARK)
 
 
 def _by_file_names(folder: Path, name: str) -> Layout:
@@ -120,7 +150,7 @@ def _by_file_names(folder: Path, name: str) -> Layout:
 
 def _recognise(folder: Path) -> Layout | None:
     layout = replace(_by_file_names(folder, SIIM), id="image_name", target="target", group="patient_id")
-    if os.path.isfile(folder / _DEMO_MARK):
+    if os.path.isfile(folder / DEMO_MARK):
         return replace(layout, name=SYNTHETIC)
     if layout.test and b"tbp_lv_" in _first_line(layout.test):
         return replace(layout, name=ISIC_2024, id="isic_id", hidden_rows=500_000)
@@ -151,7 +181,7 @@ def _first_record(file: Path) -> bytes:
 
 def _may_be_data(folder: Path) -> bool:
     """False for kitlib itself, for weights and wheels, and for the output of a notebook that ran the demo."""
-    marks = ("kitlib/__init__.py", "py.typed", _DEMO_MARK)
+    marks = ("kitlib/__init__.py", "py.typed", DEMO_MARK)
     if any(map(is_demo_work, (folder, folder / SYNTHETIC))) or any(os.path.isfile(folder / m) for m in marks):
         return False
     return not all(_NOT_DATA.fullmatch(entry.name) for entry in entries(folder))
@@ -180,6 +210,11 @@ def _not_recognised(layout: Layout, missing: list[str]) -> KitError:
     if layout.train:
         with suppress(KitError):
             columns = f" {layout.train.name} has the columns {some(read_frame(layout.train).columns, 20)}."
+    elif files := [file for place in record_places(layout.folder) for file in record_files(place, "train")]:
+        with suppress(KitError):
+            columns = (
+                f" Its records have the features {some(open_records(files[0]).table.frame.columns, 20)}."
+            )
     wanted = [name for name in hints if name in missing or (name == "group" and not layout.group)]
     return KitError(
         f"The data in '{layout.folder}' is not recognised. It holds {_listing(layout.folder)}.{columns}\n"

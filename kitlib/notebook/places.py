@@ -4,13 +4,16 @@ Kaggle's inputs are on a network disk and may hold a million files, so nothing h
 """
 
 import os
+import tempfile
+import zipfile
+import zlib
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from kitlib._arguments import local_path
 from kitlib._errors import KitError
-from kitlib._files import PACKAGE, PathLike
+from kitlib._files import PACKAGE, PARTIAL, PathLike, explaining_write_errors
 from kitlib._optional import require
 from kitlib.hardware import machine
 
@@ -42,7 +45,35 @@ def attached_inputs() -> list[Path]:
     for top in subfolders(kaggle_root() / "input"):
         if (levels := _SHELVES.get(top.name, 0)) is not None:
             found += _below(top, levels)
-    return found
+    return list(map(_unpacked, found))
+
+
+def scratch() -> Path:
+    """For what can be made again, and should not be in a notebook's output."""
+    return Path(tempfile.gettempdir(), f"kitlib-{os.getuid()}")
+
+
+def _unpacked(folder: Path) -> Path:
+    """Kaggle can hand back an output of many files as one zip."""
+    if not os.path.isfile(archive := folder / "_output_.zip"):
+        return folder
+    status = archive.stat()
+    place = scratch() / f"output-{zlib.crc32(f'{archive} {status.st_size} {status.st_mtime_ns}'.encode()):x}"
+    if not (place / folder.name).is_dir():
+        try:
+            with zipfile.ZipFile(archive) as packed, explaining_write_errors(place):
+                packed.extractall(draft := place / f"{PARTIAL}-{os.getpid()}")
+                draft.rename(place / folder.name)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise KitError(
+                f"'{archive}' is damaged ({error}). Attach that output again, or detach it."
+            ) from error
+    return place / folder.name
+
+
+def fast_disk(root: Path) -> Path:
+    """Where records go for work in `root`. Drive is too slow to train from."""
+    return default_work() if root.is_relative_to(DRIVE) else root
 
 
 def _below(folder: Path, levels: int) -> list[Path]:

@@ -1,8 +1,10 @@
-"""What the notebooks train when nothing is edited."""
+"""The size that suits each data set, and the recipes of `Workspace.recipe`."""
 
 from collections.abc import Collection
 from typing import Any
 
+from kitlib.config.catalog import as_shape
+from kitlib.config.recipe import Size
 from kitlib.hardware import machine
 from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC
 
@@ -33,7 +35,7 @@ def default_size(name: str, available: Collection[int]) -> int:
     return min(nearest, _LARGEST)
 
 
-def recipe(name: str, size: int) -> dict[str, Any]:
+def recipe(name: str, size: Size) -> dict[str, Any]:
     """The settings of a Config for the data of this name. They never depend on the accelerator.
 
     >>> recipe(SIIM, 256)["backbone"], recipe(SIIM, 384)["backbone"]
@@ -41,5 +43,5 @@ def recipe(name: str, size: int) -> dict[str, Any]:
     """
     if name == SYNTHETIC:
         return {**_DEMO, "size": size}
-    backbone = _B0 if size <= _SMALL else _B3
+    backbone = _B0 if max(as_shape(size)) <= _SMALL else _B3
     return {**backbone, **_REAL, **(_RARE_POSITIVES if name == ISIC_2024 else {}), "size": size}

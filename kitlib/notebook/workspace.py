@@ -1,34 +1,43 @@
 """`workspace`: the data that a notebook works on, and the place of what it makes."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from kitlib import kaggle
-from kitlib._arguments import check_choice, local_path, whole_number
+from kitlib._arguments import as_list, check_choice, local_path
 from kitlib._display import Report
 from kitlib._errors import KitError, some
-from kitlib._files import PathLike
-from kitlib.config.recipe import Config
+from kitlib._files import PathLike, write_bytes
+from kitlib.config.catalog import as_shape
+from kitlib.config.recipe import Config, Size
 from kitlib.data.demo import demo_data
 from kitlib.data.folds import check_folds, make_folds
+from kitlib.data.images.decoding import Preprocess, image_size
 from kitlib.data.records.opening import open_records
 from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records
 from kitlib.data.tables.reading import read_table
-from kitlib.data.tables.table import FOLD, Table, fold_numbers
+from kitlib.data.tables.table import FOLD, Table, fold_numbers, task_of
 from kitlib.hardware import devices as hardware
 from kitlib.hardware import machine
 from kitlib.hardware.clock import duration
 from kitlib.notebook import earlier, layouts, places, recipes
+from kitlib.notebook.earlier import Choices
 from kitlib.notebook.layouts import SYNTHETIC, Layout
 from kitlib.runs.cross_validation import cross_validate
 from kitlib.runs.run import Run
 from kitlib.scoring.combining.combined import Combined
 from kitlib.scoring.submission import write_submission
+from kitlib.scoring.thresholds import Thresholds
+from kitlib.tasks.kinds import TASKS
+from kitlib.tasks.metrics import Metric
 
 _DOWNLOAD = "kaggle:"
 _TITLES = {
@@ -46,8 +55,10 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
         data: "auto" takes what is attached on Kaggle, and the synthetic demo data if nothing is. Or "demo",
             a folder, the name of an attached input, or "kaggle:<competition or owner/dataset>" to download.
         work: "auto", a folder, or on Colab "drive".
-        layout: For data that is not recognised: the columns `id`, `target` and `group`, the `positive` label,
-            and the paths `train`, `test`, `sample`, `train_images` and `test_images`, from the data's folder.
+        layout: For data that is not recognised: what `read_table` takes, such as `id`, `target`, `group`,
+            `task` and `case`; the competition's `metric`; and the paths `train`, `test`, `sample`,
+            `train_images` and `test_images`, from the data's folder. What an earlier notebook kept with
+            `keep_choices` need not be given again, and neither need `data`.
 
     Returns:
         The Workspace.
@@ -57,16 +68,49 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
     """
     for name in layout:
         check_choice("A key of LAYOUT", name, layouts.SETTINGS)
+    layout = {name: value for name, value in layout.items() if value is not None}
     root, inputs = places.work_folder(work), places.attached_inputs()
+    kept = earlier.find_choices([root, *inputs])
+    if data == "auto":
+        data = _kept_data([choices for choices, _ in kept if choices.name != SYNTHETIC], inputs)
     folder = _data_folder(data, inputs)
     if folder is None:
-        if layout and data == "auto":
+        if layout.keys() - {"metric"} and data == "auto":
             raise KitError(
                 "LAYOUT describes data, but none is attached. Attach it, or set DATA to its folder. "
                 'DATA = "demo" runs on the synthetic demo data.'
             )
-        folder, layout = demo_data(root / SYNTHETIC / "data"), {}
-    return Workspace(layouts.read_layout(folder, layout), root, inputs)
+        folder, layout = _demo_folder(root), {name: layout[name] for name in layout.keys() & {"metric"}}
+    choices = Choices(
+        folder.resolve().name, str(data) if str(data).startswith(_DOWNLOAD) else str(folder), layout, {}
+    )
+    if os.path.isfile(folder / layouts.DEMO_MARK):
+        choices = replace(choices, name=SYNTHETIC)
+    for before, file in [(one, file) for one, file in kept if one.name == choices.name][:1]:
+        print(f"Using the choices in '{file}'.")
+        choices = replace(choices, layout=before.layout | layout, records=before.records)
+    space = Workspace(layouts.read_layout(folder, choices.layout), root, inputs)
+    space._choices = choices
+    return space
+
+
+def _kept_data(kept: list[Choices], inputs: list[Path]) -> PathLike:
+    """The data of an earlier notebook: where it is attached now, or else where it was."""
+    for choices in kept:
+        if attached := [folder for folder in inputs if folder.resolve().name == choices.name]:
+            return attached[0]
+    usable = [one.data for one in kept if one.data.startswith(_DOWNLOAD) or os.path.isdir(one.data)]
+    return usable[0] if usable and not layouts.holds_data(inputs) else "auto"
+
+
+def _demo_folder(root: Path) -> Path:
+    """On Kaggle and Drive, its 1,500 pictures stay out of the output, which gets only their mark."""
+    own = root / SYNTHETIC / "data"
+    if machine.platform() != "kaggle" and places.fast_disk(root) == root:
+        return demo_data(own)
+    folder = demo_data(places.scratch() / SYNTHETIC)
+    write_bytes(own / layouts.DEMO_MARK, (folder / layouts.DEMO_MARK).read_bytes())
+    return folder
 
 
 def _data_folder(data: PathLike, inputs: list[Path]) -> Path | None:
@@ -89,9 +133,13 @@ def _data_folder(data: PathLike, inputs: list[Path]) -> Path | None:
 
 
 class Workspace(Report):
-    """Made by `workspace`. `folder` holds the folds, records and runs of this data set.
+    """Where a notebook's data is, and where its work goes. Made by `workspace`.
 
-    `train_images` and `test_images` are None where the data comes as records alone.
+    Attributes:
+        name: "synthetic" for the demo, "siim-isic-2020", "isic-2024", or else the name of the data's folder.
+        folder: It holds the choices, folds, records and runs of this data set.
+        train_images, test_images: None where the data comes as records alone.
+        submission: Where Kaggle looks for submission.csv.
 
     >>> space = kit.workspace(data, "work")
     >>> space.train.target, space.test.target
@@ -100,25 +148,70 @@ class Workspace(Report):
 
     def __init__(self, layout: Layout, root: Path, inputs: Sequence[Path]) -> None:
         self._layout, self._root = layout, root
+        self._choices = Choices(layout.folder.resolve().name, str(layout.folder), {}, {})
+        self.name: str = layout.name
         self.folder: Path = root / layout.name
+        self.submission: Path = root / "submission.csv"
         self.train_images: Path | None = layout.train_images
         self.test_images: Path | None = layout.test_images
         # An attached input is a whole earlier output, or a part of one that was published as a dataset.
         attached = [one / layout.name for one in inputs]
         attached += [one for one in inputs if layouts.is_demo_work(one) == (layout.name == SYNTHETIC)]
-        self._bases = list(dict.fromkeys([self.folder, *attached, layout.folder]))
+        self._bases = list(
+            dict.fromkeys([self.folder, places.fast_disk(root) / layout.name, *attached, layout.folder])
+        )
+
+    @cached_property
+    def train_source(self) -> Path | pd.DataFrame:
+        """The training table's file, or the features of the records where there is none."""
+        return self._table_source("train")
+
+    @cached_property
+    def test_source(self) -> Path | pd.DataFrame:
+        """The same for the test table."""
+        return self._table_source("test")
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What `read_table` needs to know of the training table."""
+        return {name: value for name in layouts.COLUMNS if (value := getattr(self._layout, name)) is not None}
+
+    @property
+    def test_columns(self) -> dict[str, Any]:
+        """The same of the test table."""
+        return {name: value for name, value in self.columns.items() if name in ("id", "case", "encoding")}
+
+    @property
+    def sample(self) -> Path | pd.DataFrame:
+        """The sample submission, or a stand-in where the data has none."""
+        layout, column = self._layout, self.test.case or self.test.id
+        targets = dict.fromkeys(as_list(layout.target or ()), 0)
+        return layout.sample or pd.DataFrame({column: self.test.frame[column].unique(), **targets})
+
+    @property
+    def metric(self) -> str | Metric:
+        """The one in the settings, or else the competition's if that is known, or else the task's default."""
+        known = "pauc" if self.name == layouts.ISIC_2024 else "auc" if self.name in _TITLES else None
+        return self._layout.metric or known or task_of(self.train).default_metric
+
+    @property
+    def size(self) -> Size:
+        """The size chosen in an earlier notebook, or else one that suits the data and the records that
+        exist."""
+        if chosen := self._choices.records.get("size"):
+            return image_size("size", chosen)
+        sizes = {min(pair.shape) for pair in earlier.find_records(self._bases, self.test)}
+        return recipes.default_size(self.name, sizes)
 
     @cached_property
     def train(self) -> Table:
         """The training table."""
-        layout = self._layout
-        source = self._table_source("train")
-        return read_table(source, layout.id, layout.target, layout.group, positive=layout.positive)
+        return read_table(self.train_source, **self.columns)
 
     @cached_property
     def test(self) -> Table:
         """The test table."""
-        return read_table(self._table_source("test"), self._layout.id)
+        return read_table(self.test_source, **self.test_columns)
 
     def setup(
         self, require: str | None = "auto", simulate: int | None = None, cores_per_replica: int = 1
@@ -136,18 +229,29 @@ class Workspace(Report):
         >>> hardware = kit.workspace(data, "work").setup(simulate=8)
         local: 8 simulated CPU devices, float32, REPLICAS = 8
         """
+        return hardware.setup(*self.needs(require, simulate), cores_per_replica)
+
+    def needs(
+        self, require: str | None = "auto", simulate: int | None = None
+    ) -> tuple[str | None, int | None]:
+        """What to ask of `kit.setup` for this data.
+
+        Args:
+            require, simulate: As for `Workspace.setup`.
+
+        Returns:
+            `kit.setup`'s `require` and `simulate`.
+
+        >>> kit.workspace(data, "work").needs("auto", 4)
+        (None, 4)
+        """
         check_choice("require", require, ("auto", None, "tpu", "gpu", "cpu"))
-        demo, accelerated = self._layout.name == SYNTHETIC, machine.tpu_chips() or machine.has_nvidia_gpu()
+        demo, accelerated = self.name == SYNTHETIC, machine.tpu_chips() or machine.has_nvidia_gpu()
         if demo and not accelerated and simulate is None and require in ("auto", None):
             simulate = _DEMO_REPLICAS
-        found = hardware.setup(None if require == "auto" else require, simulate, cores_per_replica)
-        if require == "auto" and found.accelerator == "cpu" and not (demo or simulate):
-            choose = "" if found.platform == "local" else f"{hardware.WHERE_TO_CHOOSE[found.platform]} "
-            raise KitError(
-                "There is no TPU or GPU here, and a real recipe would take days on a CPU. "
-                f'{choose}To use the CPU on purpose, set REQUIRE = "cpu".'
-            )
-        return found
+        if require == "auto":
+            require = None if demo or simulate else "accelerator"
+        return require, simulate
 
     def recipe(self, **changes: Any) -> Config:
         """A recipe that suits this data and the records that exist.
@@ -161,18 +265,30 @@ class Workspace(Report):
         >>> kit.workspace(data, "work").recipe(epochs=3).backbone
         'tiny'
         """
-        size = whole_number("size", changes["size"], 1) if "size" in changes else self._default_size()
+        size = image_size("size", changes["size"]) if "size" in changes else self.size
         if "preset" in changes:
             return Config.preset(changes.pop("preset"), **changes)
-        return Config(**{**recipes.recipe(self._layout.name, size), **changes})
+        suited = {**recipes.recipe(self.name, size), "metric": self.metric}
+        if not isinstance(size, int):
+            suited["tta"] = min(suited["tta"], 4)
+        if self._layout.task and TASKS[self._layout.task].scaled:
+            suited.pop("label_smoothing", None)
+        config = Config(**{**suited, **changes})
+        if self.name not in _TITLES and not {"augment", "tta"} <= changes.keys():
+            print(
+                f"This data is not known, so the recipe takes the metric {config.metric}, "
+                f"augment={config.augment!r} and {config.tta} views, which can turn a picture upside down."
+            )
+        return config
 
     def records(
-        self, size: int | Config | None = None, *, refresh: bool = False, **options: Any
+        self, size: Size | Config | None = None, *, refresh: bool = False, **options: Any
     ) -> tuple[Records, Records]:
         """The records of this data: found if they can be, and else written.
 
         Args:
-            size: Their side in pixels, or the Config to train. By default, what suits the data.
+            size: Their side in pixels, (height, width), or the Config to train. By default, what suits the
+                data.
             refresh: Bring records that were written here up to date with `options` and with the images.
             options: For `write_records`.
 
@@ -185,17 +301,17 @@ class Workspace(Report):
         """
         if isinstance(size, Config):
             size = size.crop_from or size.size
-        size = self._default_size() if size is None else whole_number("size", size, 1)
-        out = self.folder / "records" / str(size)
+        size = self.size if size is None else image_size("size", size)
+        out, shape = self.records_folder(size), as_shape(size)
+        options = {name: value for name, value in self._choices.records.items() if name != "size"} | options
         found = earlier.find_records(self._bases, self.test)
-        large = (
-            pair for pair in found if pair.size >= size and not (refresh and pair.folder.parent == out.parent)
-        )
-        pair = min(large, key=lambda pair: pair.size, default=None)
+        large = (pair for pair in found if min(np.subtract(pair.shape, shape)) >= 0)
+        usable = (pair for pair in large if not (refresh and pair.folder.parent == out.parent))
+        pair = min(usable, key=lambda pair: pair.shape, default=None)
         if pair is None and self.train_images and self.test_images:
             train = write_records(self.train, self.train_images, out / "train", size, **options)
             test = write_records(self.test, self.test_images, out / "test", size, **options)
-        elif pair := pair or max(found, key=lambda pair: pair.size, default=None):
+        elif pair := pair or max(found, key=lambda pair: pair.shape, default=None):
             print(f"Using the {pair.size} px records in '{pair.folder}'.")
             train, test = open_records(pair.train, self.train), open_records(pair.test, self.test)
         else:
@@ -205,6 +321,42 @@ class Workspace(Report):
             )
         train.table.frame[FOLD] = fold_numbers(self._with_folds(train.table))
         return train, test
+
+    def records_folder(self, size: Size) -> Path:
+        """Where later notebooks look for records. With the work on Drive, that is on the machine's own disk.
+
+        Args:
+            size: Their side in pixels, or (height, width).
+
+        Returns:
+            The folder that holds their `train` and `test` folders.
+
+        >>> kit.workspace(data, "work").records_folder(64).name
+        '64'
+        """
+        name = "x".join(map(str, as_list(image_size("size", size), int)))
+        return places.fast_disk(self._root) / self.name / "records" / name
+
+    def keep_choices(self, **records: Any) -> None:
+        """Store where the data is and how it is laid out, so that later notebooks need not be told again.
+
+        Args:
+            records: The `size` and other plain options that `write_records` was given.
+
+        >>> kit.workspace(data, "work").keep_choices(size=32, fit="pad")
+        >>> kit.workspace(data, "work").size  # doctest: +ELLIPSIS
+        Using the choices in ...
+        32
+        """
+        if functions := [name for name, value in records.items() if callable(value)]:
+            raise KitError(
+                f"{some(functions)} is a function, which cannot be stored. Pass it in each notebook."
+            )
+        layout = {
+            name: value for name, value in self._choices.layout.items() if not isinstance(value, Metric)
+        }
+        self._choices = replace(self._choices, records=records)
+        replace(self._choices, layout=layout).save(self.folder)
 
     def keep_folds(self, table: Table) -> None:
         """Store folds, for `records` to give in this notebook and in later ones.
@@ -267,19 +419,20 @@ class Workspace(Report):
 
     def predict(
         self,
-        model: Run | Combined,
+        model: Run | Combined | Thresholds,
         *,
         hidden_rows: int | None = None,
         folds: list[int] | None = None,
         tta: int | None = None,
         on_bad: str = "fill",
+        preprocess: Preprocess | None = None,
     ) -> pd.DataFrame:
         """Predictions for the test table. Those made in training serve, if they cover it.
 
         Args:
-            model: A run, a blend or a stack.
+            model: A run, a blend, a stack, or what `tune_thresholds` gave.
             hidden_rows: Project the time for this many images first. A known code competition has a default.
-            folds, tta, on_bad: As for `Run.predict`.
+            folds, tta, on_bad, preprocess: As for `Run.predict`.
 
         Returns:
             The id and the predictions.
@@ -294,12 +447,13 @@ class Workspace(Report):
             return stored
         images = self.test_images
         source = self.test if images else self.records()[1]
-        if hidden_rows is not None:
-            hours = model.estimate_hours(source, images, hidden_rows, folds=folds, tta=tta)
+        options: dict[str, Any] = {"folds": folds, "tta": tta, "preprocess": preprocess}
+        if hidden_rows is not None and not isinstance(model, Thresholds):
+            hours = model.estimate_hours(source, images, hidden_rows, **options)
             print(
                 f"Projection: {hidden_rows:,} hidden images would take about {duration(3600 * hours)} here."
             )
-        return model.predict(source, images, folds=folds, tta=tta, on_bad=on_bad)
+        return model.predict(source, images, on_bad=on_bad, **options)
 
     def write_submission(self, predictions: pd.DataFrame, *, classes: Sequence[object] | None = None) -> Path:
         """Write submission.csv where Kaggle looks for it, in the shape of the data's sample.
@@ -313,27 +467,20 @@ class Workspace(Report):
         >>> path = kit.workspace(data, "work").write_submission(run.test)  # doctest: +ELLIPSIS
         Wrote 24 rows ...submission.csv
         """
-        layout, sample = self._layout, self._layout.sample
-        if sample is None:
-            targets = [layout.target] if isinstance(layout.target, str) else layout.target or ()
-            sample = pd.DataFrame({layout.id: self.test.ids, **dict.fromkeys(targets, 0)})
-        path = write_submission(predictions, sample, self._root / "submission.csv", classes=classes)
-        rows = "rows of the synthetic demo data" if layout.name == SYNTHETIC else "rows"
+        path = write_submission(predictions, self.sample, self.submission, classes=classes)
+        rows = "rows of the synthetic demo data" if self.name == SYNTHETIC else "rows"
         print(f"Wrote {len(predictions):,} {rows} to {path}")
         return path
 
     def _table_source(self, part: str) -> Path | pd.DataFrame:
         if file := getattr(self._layout, part):
             return file
-        if files := layouts.record_files(self._layout.folder, part):
-            return open_records(files).table.frame
+        for place in layouts.record_places(self._layout.folder):
+            if files := layouts.record_files(place, part):
+                return open_records(files).table.frame
         raise KitError(
             f"'{self._layout.folder}' has no {part} table. Attach the whole data, or give {part!r} in LAYOUT."
         )
-
-    def _default_size(self) -> int:
-        sizes = {pair.size for pair in earlier.find_records(self._bases, self.test)}
-        return recipes.default_size(self._layout.name, sizes)
 
     def _with_folds(self, table: Table) -> Table:
         """Stored every time, so that this notebook's output is enough to resume from."""
@@ -342,6 +489,8 @@ class Workspace(Report):
             if file and file.parent != self.folder:
                 print(f"Using the folds in '{file}'.")
         self.keep_folds(table)
+        if self._choices.records:
+            self.keep_choices(**self._choices.records)
         return table
 
     def _sections(self) -> list[str | pd.DataFrame]:

@@ -2,10 +2,11 @@
 
 from kitlib.plots.data import duplicates, folds, samples
 from kitlib.plots.scores import confusion, correlation, fold_scores, mistakes, predicted, roc, weights
-from kitlib.plots.training import augmentations, diagnosis, gradcam, history, schedule
+from kitlib.plots.training import augmentations, backbone, diagnosis, gradcam, history, schedule
 
 __all__ = [
     "augmentations",
+    "backbone",
     "confusion",
     "correlation",
     "diagnosis",

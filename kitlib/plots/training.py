@@ -9,6 +9,7 @@ from PIL import Image
 
 from kitlib._arguments import check_type, whole_number
 from kitlib._errors import KitError, some
+from kitlib._functions import function_name
 from kitlib.config.recipe import Config, check_config, shape_of
 from kitlib.config.schedule import epoch_rates
 from kitlib.data.images.decoding import decode_image
@@ -71,6 +72,51 @@ def augmentations(config: Config, records: Records, *, count: int = 3, seed: int
         captions += [table.ids[rows[place]], *(f"draw {number + 1}" for number in range(_DRAWS))]
     title = f"Stored {pictures_of(table)}, and five augmented draws of each"
     return picture_grid(pictures, captions, title, columns=_DRAWS + 1)
+
+
+def backbone(config: Config) -> "Figure":
+    """A recipe's backbone at a glance: each size of feature map, and the weights that lead to it.
+
+    Args:
+        config: The recipe. Its backbone is built, but no weights are loaded.
+
+    Returns:
+        The figure.
+
+    >>> figure = kit.plots.backbone(config)
+    """
+    check_config(config)
+    current()
+    from kitlib.models.backbones import backbone_of
+    from kitlib.models.layers import building
+
+    with building("float32", config.seed):
+        model = backbone_of(config).build(config.size)
+    stages: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
+    side: tuple[int, ...] = shape_of(config)
+    for layer in model.layers:
+        shape = getattr(getattr(layer, "output", None), "shape", (None, 0))[1:]
+        if len(shape) != 3 or shape[:2] != (1, 1):  # A squeeze-and-excitation gate belongs to its stage.
+            side = shape[:-1]
+        last, count = stages.get(side, (shape, 0))
+        stages[side] = shape if shape[:-1] == side else last, count + layer.count_params()
+    labels, counts = zip(*stages.values(), strict=True)
+    figure, (axis,) = new_figure(8, 1.2 + 0.34 * len(stages))
+    axis.bar_label(
+        axis.barh([" × ".join(map(str, shape)) for shape in labels], counts, color=BLUE),
+        fmt="{:,.0f}",
+        padding=3,
+    )
+    axis.set(
+        xlabel="Weights",
+        ylabel="Feature map",
+        xticks=[],
+        xlim=(0, 1.15 * max(*counts, 1)),
+        ylim=(len(stages) - 0.5, -0.5),
+    )
+    name = config.backbone if isinstance(config.backbone, str) else function_name(config.backbone)
+    axis.set_title(f"{plain(name)}: {model.count_params():,} weights")
+    return figure
 
 
 def schedule(config: Config, train: Records, *, replicas: int | None = None) -> "Figure":

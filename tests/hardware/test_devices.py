@@ -2,6 +2,7 @@ import os
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import kitlib as kit
@@ -124,3 +125,24 @@ def test_hours_count_from_the_machines_start_on_a_platform_and_else_from_the_pro
             machine.PROC / process / "stat", f"1 (a) b) S {'0 ' * 18}{started * os.sysconf('SC_CLK_TCK')} 0"
         )
     assert machine.seconds_used() == seconds
+
+
+def test_memory_and_cores_keep_within_every_container_around_the_process(tmp_path, monkeypatch):
+    files = {
+        "proc/meminfo": "MemAvailable: 400000000 kB",
+        "proc/self/statm": "0 0",
+        "proc/self/cgroup": "0::/pod/kernel",
+        "cgroup/pod/kernel/memory.max": "max",
+        "cgroup/pod/memory.max": "5000000",
+        "cgroup/pod/cpu.max": "50000 100000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path / "cgroup")
+    assert (machine.available_memory(), machine.cores()) == (5_000_000, 1)
+
+
+def test_numpy_integers_are_whole_numbers(simulate):
+    assert simulate(np.int64(8), cores_per_replica=np.int32(2)).replicas == 4

@@ -66,3 +66,29 @@ def test_two_hosts_with_four_devices_match_one_with_eight(fit, noisy, test, simu
     np.testing.assert_allclose(together.oof["pred"], alone.oof["pred"], atol=1e-3)
     with pytest.warns(kit.KitWarning, match="alone"):
         np.testing.assert_allclose(together.test["pred"], alone.test["pred"], atol=1e-3)
+
+
+FAILING = """
+import sys
+import kitlib as kit
+from kitlib.hardware.hosts import on_leader
+
+kit.setup(simulate=1, hosts=2, host=int(sys.argv[1]), coordinator=sys.argv[2])
+for action in (lambda: 1 / 0, lambda: lambda: "cannot travel"):
+    try:
+        on_leader(action)
+    except Exception as error:
+        print("\\nraised", type(error).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_any_error_on_the_leader_reaches_the_other_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    options = {"JAX_NUM_CPU_DEVICES": "1", "JAX_COORDINATOR_BIND_ADDRESS": address, "no_proxy": "127.0.0.1"}
+    with ThreadPoolExecutor() as pool:
+        outputs = list(
+            pool.map(lambda host: python("-c", FAILING, host, address, timeout=200, **options), (0, 1))
+        )
+    assert all("raised ZeroDivisionError" in output and output.count("raised") == 2 for output in outputs)

@@ -17,6 +17,7 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(root))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
     monkeypatch.chdir(root / "working")
+    monkeypatch.setattr("kitlib.notebook.places.scratch", lambda: tmp_path / "scratch")
     return root
 
 

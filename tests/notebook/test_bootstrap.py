@@ -1,5 +1,6 @@
 """The notebooks' first cell, in an interpreter that has only the libraries that each test gives it."""
 
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,20 @@ import pytest
 from tools import notebook_files as files
 
 CELL = files.source(files.tagged(files.read("01_setup"), "bootstrap"))
-LIBRARIES = ("h5py", "jax", "keras", "matplotlib", "pandas", "tqdm", "PIL", "sklearn", "tensorflow")
+LIBRARIES = (
+    "h5py",
+    "jax",
+    "keras",
+    "matplotlib",
+    "pandas",
+    "tqdm",
+    "PIL",
+    "sklearn",
+    "tensorflow",
+    "cv2",
+    "charset_normalizer",
+    "ipykernel",
+)
 PIP = """\
 import pathlib, sys
 site = pathlib.Path(__file__).parent
@@ -35,7 +49,7 @@ def run_cell(site, cwd="work", url="", machine="x86_64"):
     """What the cell printed or raised, and the pip commands that it ran."""
     (site.parent / cwd).mkdir(parents=True, exist_ok=True)
     cell = CELL.replace('KITLIB_GIT_URL = ""', f"KITLIB_GIT_URL = {url!r}")
-    code = f"import platform; platform.machine = lambda: {machine!r}\n{cell}\nprint(kit.__file__)"
+    code = f"import ipykernel, platform; platform.machine = lambda: {machine!r}\n{cell}\nprint(kit.__file__)"
     env = {"PYTHONPATH": str(site), "KITLIB_KAGGLE_ROOT": str(site.parent / "kaggle"), "PIP_NO_INDEX": "1"}
     done = subprocess.run(
         [sys.executable, "-S", "-c", code], cwd=site.parent / cwd, env=env, capture_output=True, text=True
@@ -46,7 +60,8 @@ def run_cell(site, cwd="work", url="", machine="x86_64"):
 
 def put_kitlib(folder):
     (folder / "kitlib").mkdir(parents=True)
-    (folder / "kitlib/__init__.py").touch()
+    (folder / "kitlib/__init__.py").write_text("import kitlib._bootstrap")
+    shutil.copy(files.ROOT / "kitlib/_bootstrap.py", folder / "kitlib")
     return f"{folder / 'kitlib/__init__.py'}\n"
 
 
@@ -87,8 +102,21 @@ def test_only_what_is_missing_is_installed(site, machine, package):
     assert run_cell(site, machine=machine)[1] == [f"install {package}==2.20.0"]
 
 
-def test_a_failed_install_stops_with_pips_reason(site):
+def test_a_failed_install_gives_pips_reason(site):
     put_kitlib(site)
     (site / "sklearn.py").unlink()
     (site / "offline").touch()
-    assert "('scikit-learn',). Is the internet on?\nNo matching distribution" in run_cell(site)[0]
+    assert "['scikit-learn']. Is the internet on?\nNo matching distribution" in run_cell(site)[0]
+
+
+def test_a_script_and_a_kitlib_that_pip_installed_here_install_nothing(site):
+    put_kitlib(site)
+    (site / "cv2.py").unlink()
+    subprocess.run([sys.executable, "-S", "-c", "import kitlib"], cwd=site, check=True)
+    (site / "kitlib-1.dist-info").mkdir()
+    (site / "kitlib-1.dist-info/METADATA").write_text("Name: kitlib")
+    assert run_cell(site)[1] == []
+
+
+def test_the_first_cell_is_short():
+    assert len([line for line in CELL.splitlines() if line]) <= 17

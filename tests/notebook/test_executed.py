@@ -10,6 +10,7 @@ import pytest
 
 import kitlib as kit
 from kitlib._files import PACKAGE
+from tests import competitions
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 from tools import notebook_files as files
 from tools import standalone
@@ -55,6 +56,7 @@ class Version:
             "KAGGLE_KERNEL_RUN_TYPE": "Batch",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")])),
             "PIP_NO_INDEX": "1",
+            "TMPDIR": str(root),
             "JAX_NUM_CPU_DEVICES": "-1",
         }
         self.output = root / "working"
@@ -104,7 +106,8 @@ def test_01_with_nothing_attached_runs_the_demo_and_says_so(save_version):
     setup = save_version("01_setup", {})
     assert "The demo, on synthetic data" in setup.text
     assert "kaggle: 8 simulated CPU devices, float32, REPLICAS = 8" in setup.text
-    assert setup.pictures == 1
+    assert setup.pictures == 1 and "steps_per_epoch = 960 // 64 = 15" in setup.text
+    assert sum(path.is_file() for path in setup.output.rglob("*")) < 5
 
 
 def test_02_shows_the_duplicates_and_keeps_them_in_one_fold(records, data):
@@ -116,7 +119,7 @@ def test_02_shows_the_duplicates_and_keeps_them_in_one_fold(records, data):
 
 
 def test_03_uses_attached_records_and_an_incomplete_run_ends_without_an_exception(half):
-    assert "// (2 × 8)" in half.text and "is not complete. Left: fold 1" in half.text
+    assert "// (2 × 8)" in half.text and "on fold(s) 0 of 2" in half.text
     assert not (half.output / "siim-isic-2020/records").exists()
     assert not half.submission.exists()
 
@@ -130,13 +133,14 @@ def test_03_starts_from_public_records_alone_and_ends_cleanly_with_no_time_left(
 
 def test_04_ends_without_an_exception_when_no_run_is_complete(save_version, data, half):
     inference = save_version("04_inference", {SIIM: data[0], "half": half.output})
-    assert "Left: fold 1" in inference.text and "no submission yet" in inference.text
+    assert "not asked for fold(s) 1" in inference.text and "no submission yet" in inference.text
     assert not inference.submission.exists()
 
 
 def test_03_resumes_an_attached_output_and_ends_with_a_submission(whole, data):
     assert "Fold 1: steps_per_epoch" in whole.text and "Fold 0: steps_per_epoch" not in whole.text
-    assert whole.pictures == 5
+    assert whole.pictures == 9
+    assert "steps_per_epoch = 30 // 16 = 1" in whole.text and "made 1 update" in whole.text
     submission = check_submission(whole.submission, data[0] / "sample_submission.csv")
     stored = kit.load_run(whole.output / "siim-isic-2020/runs/baseline").test.set_index("image_name")["pred"]
     assert submission["target"].tolist() == pytest.approx(stored[submission["image_name"]].tolist(), abs=1e-6)
@@ -178,3 +182,34 @@ def test_the_standalone_notebook_runs_to_a_submission(save_version, tmp_path, mo
 def test_a_misspelt_setting_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no setting \\['EPOCHS'\\]"):
         run_notebooks(tmp_path, {"EPOCHS": 1})
+
+
+def test_03_trains_with_the_users_model_augmentation_and_schedule(save_version, data, records):
+    settings = {**TRAINING, "FOLDS": [0], "SWITCH_ON": ["backbone", "augment", "schedule"]}
+    own = save_version("03_train_kfold", {SIIM: data[0], "records": records.output}, settings)
+    run = kit.load_run(own.output / "siim-isic-2020/runs/baseline")
+    assert all(f"{name}=my_{name}" in repr(run.config) for name in settings["SWITCH_ON"])
+    assert "your own schedule" in own.text and run.oof["pred"].nunique() > 1
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "metric"),
+    [
+        (competitions.aptos, {"LAYOUT": {"id": "id_code", "target": "diagnosis"}, "TASK": "ordinal"}, "qwk"),
+        (
+            competitions.flowers,
+            {"LAYOUT": {"id": "id", "target": "class"}, "TASK": "multiclass", "METRIC": "macro_f1"},
+            "macro_f1",
+        ),
+    ],
+)
+def test_another_competition_needs_only_the_settings_of_02(save_version, tmp_path, make, settings, metric):
+    inputs = {"competitions/other": (folder := make(tmp_path / "data"))}
+    inputs["02"] = save_version("02_tfrecords", inputs, {**settings, "SIZE": 16, "K": 2}).output
+    quick = {name: value for name, value in QUICK.items() if name not in ("augment", "tta")}
+    training = save_version("03_train_kfold", inputs, {**TRAINING, "CONFIG": quick})
+    assert f"The metric is {metric}" in training.text and "never upside down" in training.text
+    last = save_version("04_inference", {**inputs, "03": training.output}, {"THRESHOLDS": metric == "qwk"})
+    sample = pd.read_csv(folder / "sample_submission.csv")
+    for submission in (pd.read_csv(one.submission) for one in (training, last)):
+        assert submission.iloc[:, 0].equals(sample.iloc[:, 0]) and submission.dtypes.equals(sample.dtypes)

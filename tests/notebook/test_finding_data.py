@@ -170,3 +170,10 @@ def test_colab_gets_the_small_recipe_from_photos_too_and_mounts_drive_once(colab
     kit.workspace(siim, "drive")
     config = kit.workspace(siim, "drive").recipe()
     assert (config.backbone, config.size) == ("efficientnet_b0", 256)
+
+
+def test_records_are_not_written_to_drive(colab, siim):
+    space = kit.workspace(siim, "drive")
+    files = space.records(16)[0].files
+    assert files[0].startswith(str(colab / "kitlib-work")) and not list(places.DRIVE.rglob("*.tfrec"))
+    assert kit.workspace(siim, "drive").records()[0].files == files

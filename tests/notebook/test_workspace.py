@@ -1,5 +1,6 @@
 import shutil
 import warnings
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -8,7 +9,7 @@ import kitlib as kit
 from kitlib import __main__ as command
 from kitlib.data.records.records import stored_images
 from kitlib.hardware import devices as hardware
-from kitlib.notebook import recipes
+from kitlib.notebook import places, recipes
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 
 
@@ -170,7 +171,10 @@ def test_parts_merge_and_unreadable_test_images_are_filled(root, data, capsys):
         if fold == 0:
             capsys.readouterr()
             assert kit.workspace().runs() == []
-            assert "Left out: The run 'quick' is not complete. Left: fold 1" in capsys.readouterr().out
+            assert (
+                "Left out: The run 'quick' is not complete: it was not asked for fold(s) 1"
+                in capsys.readouterr().out
+            )
 
     space = kit.workspace()
     assert [folder.parts[-4] for folder in space.attached("quick")] == ["part-0", "part-1"]
@@ -195,8 +199,9 @@ def test_the_demo_command_and_a_lone_notebook_04_train_the_same_run(
     command.main(["demo", "--work", "here"])
     file = root / "working/here/submission.csv"
     assert capsys.readouterr().out.splitlines()[-1] == f"Wrote 9 rows of the synthetic demo data to {file}"
-    submission = check_submission(file, file.parent / "synthetic/data/sample_submission.csv")
+    submission = check_submission(file, places.scratch() / "synthetic/sample_submission.csv")
 
+    assert sum(path.is_file() for path in file.parent.rglob("*")) < 45
     (run,) = kit.workspace().runs()
     assert run.path == root / "working/synthetic/runs/baseline"
     expected = run.test.set_index("image_name")["pred"][submission["image_name"]]
@@ -212,3 +217,51 @@ def test_the_demo_command_reports_bad_input_in_one_line(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit, match=r"KitError: .*could not be written"):
         command.main(["demo", "--work", str(tmp_path / "file")])
+
+
+def test_choices_travel_with_an_output(root, siim):
+    theirs = attach(root, "competitions/leaves", siim)
+    for name in ("train.csv", "test.csv"):
+        pd.read_csv(theirs / name).drop(columns="anatom_site_general_challenge").to_csv(
+            theirs / name, index=False
+        )
+    layout = {"id": "image_name", "target": "diagnosis", "task": "multiclass", "metric": "macro_f1"}
+    kit.workspace("leaves", root / "input/notebooks/me/02", **layout).keep_choices(size=(24, 16), fit="pad")
+    attach(root, "datasets/me/a-rival", theirs)
+    space = kit.workspace()
+    assert (space.name, space.train.target, space.metric, space.size) == (
+        "leaves",
+        "diagnosis",
+        "macro_f1",
+        (24, 16),
+    )
+    assert stored_images(space.records()[0]).preprocessing.fit == "pad"
+    assert (space.folder / "choices.json").is_file() and kit.workspace(metric="accuracy").metric == "accuracy"
+
+
+def test_choices_name_the_data_on_your_own_machine(tmp_path, siim, monkeypatch):
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path / "absent"))
+    kit.workspace(siim, tmp_path, group="sex").keep_choices()
+    assert kit.workspace("auto", tmp_path).train.group == "sex"
+
+
+def test_the_recipe_says_what_it_chose_for_unknown_data(root, siim, capsys):
+    theirs = attach(root, "competitions/ages", siim)
+    pd.read_csv(siim / "test.csv")[["image_name"]].to_csv(theirs / "test.csv", index=False)
+    config = kit.workspace(id="image_name", target="target", task="regression").recipe()
+    assert (config.metric, config.label_smoothing) == ("rmse", 0)
+    assert "metric rmse, augment='reference' and 8 views" in capsys.readouterr().out
+
+
+def test_an_output_that_came_back_as_a_zip_is_read(root, data, tmp_path):
+    first = kit.workspace(work=tmp_path / "earlier")
+    first.keep_folds(kit.make_folds(first.train, k=3))
+    kept = folds_of(first.records(16)[0])
+    archive = shutil.make_archive(
+        attach(root, "notebooks/me/records") / "_output_", "zip", tmp_path / "earlier"
+    )
+    space = kit.workspace()
+    assert folds_of(space.records()[0]) == kept and not (space.folder / "records").exists()
+    Path(archive).write_bytes(b"cut short")
+    with pytest.raises(kit.KitError, match=r"_output_\.zip' is damaged"):
+        kit.workspace()

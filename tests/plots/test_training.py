@@ -85,3 +85,11 @@ def test_wrong_arguments_are_explained(train):
     ]:
         with pytest.raises(kit.KitError, match=message):
             plot(*arguments)
+
+
+def test_a_backbone_shows_each_size_of_feature_map_with_its_weights(simulate):
+    simulate(1)
+    (axis,) = kit.plots.backbone(kit.Config(backbone="tiny", size=32)).axes
+    labels = [label.get_text() for label in axis.get_yticklabels()]
+    assert labels == ["32 × 32 × 3", "16 × 16 × 16", "8 × 8 × 32", "4 × 4 × 64", "2 × 2 × 128", "128"]
+    assert axis.patches[1].get_width() == 3 * 3 * 3 * 16 + 4 * 16

@@ -24,6 +24,9 @@ def test_the_steps_compile_for_a_tpu(train, target, replicas):
     assert (report.fits, report.replicas, report.precision) == (True, replicas, "bfloat16")
     assert 10**6 < report.memory_per_chip < 10**8 and report.hours > 0
     assert f"for {2 * 2 * 640 // (8 * replicas)} steps" in repr(report) and "Estimate" in repr(report)
+    assert 0 < report.host_images_per_second < report.images_per_second and "could not keep up" in repr(
+        report
+    )
     for step in ("training", "prediction"):
         text = report._figures[step]["text"]
         assert set(re.findall(r"u8\[(\d+),32,32,3\]", text)) == {"8"}  # Each chip has its own images alone.
@@ -84,3 +87,9 @@ def test_no_batch_is_offered_where_one_image_is_too_much():
     assert smaller_batch(1, needed=20, fixed=1, limit=16) is None
     assert smaller_batch(8, needed=40, fixed=20, limit=16) is None
     assert smaller_batch(8, needed=None, fixed=1, limit=16) == 4
+
+
+@with_compiler
+def test_a_batch_too_large_for_this_machine_is_still_checked(train):
+    huge = CONFIG.replace(size=(4096, 2048), batch_size=8192, epoch_size=8192, augment="none")
+    assert kit.preflight(huge, train, "v5e-1").fits is False

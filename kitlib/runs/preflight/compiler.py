@@ -28,6 +28,9 @@ class Target:
     host_cores: int = 24  # Colab's, with one v5e.
     host_memory: int = 48 * 10**9
 
+    def least_seconds(self, flops: float, bytes_accessed: float) -> float:
+        return max(flops / self.flops_per_second, bytes_accessed / self.bytes_per_second)
+
 
 TARGETS = {
     "v5e-8": Target("v5e:2x4", "v5litepod-8", 8, int(15.75 * GIB), 197e12, 819e9, 224, 384 * 10**9),
