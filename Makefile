@@ -34,5 +34,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/test-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,preflight,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,timm,preflight,dev]"
 	touch $@ .venv/demo-ready

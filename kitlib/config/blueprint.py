@@ -6,6 +6,13 @@ from typing import Any, Self
 from kitlib.config.recipe import Config
 from kitlib.tasks.kinds import TASKS, Task
 
+GRAPH_FORMAT = "kitlib.graph"
+
+
+def is_graph(architecture: str | None) -> bool:
+    """Whether it is that of a network from PyTorch, and not Keras's own JSON."""
+    return str(architecture).startswith(f'{{"format": "{GRAPH_FORMAT}"')
+
 
 @dataclass(frozen=True)
 class Blueprint:

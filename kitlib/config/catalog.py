@@ -14,14 +14,21 @@ _FAMILIES = {
     "resnet": tuple(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
 }
 BACKBONES = tuple(name for names in _FAMILIES.values() for name in names)
-HUB = "hf:"
+HUB, TIMM, TRANSFORMERS = "hf:", "timm:", "transformers:"
 NAMED_WEIGHTS = ("auto", "imagenet", "noisy-student")
 # The mean and the standard deviation of each colour, in pixel values of 0 to 255.
 IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 
 
+def is_translated(backbone: object) -> bool:
+    """Whether it names a network of timm or transformers."""
+    return isinstance(backbone, str) and bool(re.match(rf"({TIMM}|{TRANSFORMERS})\S", backbone))
+
+
 def family(backbone: str) -> str:
-    check_choice("backbone", backbone, BACKBONES)
+    if is_translated(backbone):
+        return backbone.partition(":")[0]
+    check_choice("backbone", backbone, (*BACKBONES, f"{TIMM}<name>", f"{TRANSFORMERS}<repo or folder>"))
     return next(family for family, names in _FAMILIES.items() if backbone in names)
 
 
@@ -31,7 +38,7 @@ def as_shape(size: int | tuple[int, int]) -> tuple[int, int]:
 
 def check_size(backbone: str, size: int | tuple[int, int]) -> None:
     """Refuse images that the backbone would shrink to less than a pixel."""
-    smallest = 16 if family(backbone) == "tiny" else 32
+    smallest = 16 if family(backbone) == "tiny" or is_translated(backbone) else 32
     if min(as_shape(size)) < smallest:
         raise KitError(f"size={size} is too small for backbone={backbone!r}. Use {smallest} or more.")
 
@@ -43,8 +50,9 @@ def check_weights(backbone: str, weights: str | None) -> None:
     >>> check_weights("resnet18", "hf:timm/resnet18.a1_in1k")
     """
     kind = family(backbone)
+    on_hub = kind in ("resnet", "timm")
     named: list[str | None] = [None, "auto"]
-    if kind != "tiny":
+    if kind != "tiny" and not is_translated(backbone):
         named.append("imagenet")
     if kind == "efficientnet":
         named.append("noisy-student")
@@ -52,11 +60,11 @@ def check_weights(backbone: str, weights: str | None) -> None:
         return
     if isinstance(weights, str):
         if weights.startswith(HUB):
-            if kind == "resnet" and re.fullmatch(r"[\w.-]+/[\w.-]+", weights.removeprefix(HUB)):
+            if on_hub and re.fullmatch(r"[\w.-]+/[\w.-]+", weights.removeprefix(HUB)):
                 return
         elif _looks_like_a_path(weights):
             return
-    choices = [repr(choice) for choice in named] + (["'hf:<owner>/<repo>'"] if kind == "resnet" else [])
+    choices = [repr(choice) for choice in named] + (["'hf:<owner>/<repo>'"] if on_hub else [])
     raise KitError(
         f"weights={weights!r} is not valid for backbone={backbone!r}. Choose from: {', '.join(choices)}, "
         "or the path of a file or folder (write a folder in the working directory as './name')."

@@ -12,7 +12,7 @@ from kitlib._arguments import check_choice, check_type, real_number, whole_numbe
 from kitlib._errors import KitError
 from kitlib._files import check_version
 from kitlib.config.augment import Augment
-from kitlib.config.catalog import BACKBONES, HUB, as_shape, check_size, check_weights
+from kitlib.config.catalog import HUB, as_shape, check_size, check_weights, family
 from kitlib.config.settings import Settings, restore_function
 from kitlib.data.images.decoding import image_size
 from kitlib.hardware.devices import Hardware
@@ -56,9 +56,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "tta": 8,
         "ensemble": "rank",
     },
+    # The EVA02 image model of the solution that won ISIC 2024 (ilyanovo/isic-2024).
+    "winner_2024": {
+        "backbone": "timm:eva02_small_patch14_336.mim_in22k_ft_in1k",
+        "size": 336,
+        "batch_size": 8,
+        "epochs": 100,
+        "learning_rate": 1e-4,
+        "warmup_epochs": 0,
+        "validate_every": 5,
+        "positive_share": 0.5,
+        "augment": "winner",
+        "metric": "pauc",
+    },
 }
 _CHOICES: dict[str, Sequence[str]] = {
-    "backbone": BACKBONES,
+    "pool": (None, "avg", "max", "gem"),
     "precision": ("auto", "float32", "bfloat16"),
     "optimizer": ("adam", "adamw", "sgd"),
     "schedule": ("cosine", "reference", "plateau", "constant"),
@@ -76,13 +89,18 @@ class Config(Settings):
     """A recipe: every setting of a run. It is frozen, and checked when it is made.
 
     Model:
-        backbone: A built-in network's name, such as "efficientnet_b4", or your own function.
-        weights: "auto" is ImageNet, or none for "tiny". Also "imagenet", "noisy-student",
-            "hf:<owner>/<repo>", a path, an earlier run, or None.
+        backbone: A built-in network's name, such as "efficientnet_b4"; "timm:<name>";
+            "transformers:<repo or folder>"; or your own function, which gives a Keras model or a PyTorch
+            module.
+        weights: "auto" is ImageNet, those that timm or transformers has under the name, or none for "tiny".
+            Also "imagenet", "noisy-student", "hf:<owner>/<repo>", a path, an earlier run, or None.
         size: The side of the model's input in pixels, or (height, width). Records of another size are
             resized.
         crop_from: Decode at this larger size, and crop `size` from it: at random in training, and at the
             centre in prediction.
+        pool: How the last feature map becomes features: "avg", "max" or "gem". None is the backbone's own.
+        drop_path: Stochastic depth: the share of images for which the last residual block is left out.
+            Earlier blocks have less. None is the backbone's own.
         dropout: Dropout before the output layer.
         metadata: Table columns to feed beside the image.
         train_target, positive_class: Learn this column's classes, and score the probability of one of them
@@ -92,6 +110,9 @@ class Config(Settings):
 
     Length and batch:
         batch_size: Images per replica. The global batch is this times REPLICAS.
+        micro_batch_size: Images per replica in one pass. The passes' gradients add up to one update of
+            `batch_size`, which this must divide. Batch norm sees one pass at a time.
+        remat: Recompute activations in the backward pass, which saves memory and costs time.
         epochs: How many epochs each fold trains for.
         epoch_size: Examples in an epoch. None is one pass over the (resampled) rows.
         seed: For the first weights, the order, augmentation and dropout.
@@ -100,7 +121,11 @@ class Config(Settings):
         optimizer: "adam", "adamw", "sgd", or a function that gives a Keras optimizer. Its rate is set by
             `learning_rate` and `schedule`.
         learning_rate: The literal peak. None is 1.25e-6 × the global batch.
-        weight_decay: Decoupled decay of kernels and embeddings. None is 0.01 for AdamW, and none for SGD.
+        backbone_lr: The backbone's rate, as a factor of the head's. 0 freezes it.
+        layer_decay: A further factor for each of the backbone's blocks, from the top down.
+        freeze_epochs: Train the head alone for so many epochs. A frozen backbone runs in evaluation mode.
+        weight_decay: Decoupled decay of kernels and embedding tables. Norms, biases, tokens and position
+            embeddings are spared. None is 0.01 for AdamW, and none for SGD.
         momentum: For SGD.
         clip_norm: The largest norm of all gradients together.
         clip_weight_min, clip_weight_max: Bounds on trainable kernels and embedding tables, applied after
@@ -199,23 +224,37 @@ class Config(Settings):
     aux_targets: Mapping[str, float] | None = None
     case_pool: str = "mean"
 
+    pool: str | None = None
+    drop_path: float | None = None
+    backbone_lr: float = 1.0
+    layer_decay: float = 1.0
+    freeze_epochs: int = 0
+    micro_batch_size: int | None = None
+    remat: bool = False
+
     def __post_init__(self) -> None:
         self._normalise()
+        if not callable(self.backbone):
+            family(self.backbone)
         for name, choices in _CHOICES.items():
             if not (name in _FUNCTIONS and callable(getattr(self, name))):
                 check_choice(name, getattr(self, name), choices)
         for name, most in _MOST.items():
             self._check_numbers(name, whole_number, 1, most)
-        self._check_numbers("validate_every plateau_patience early_stopping", whole_number, 1)
+        self._check_numbers(
+            "validate_every plateau_patience early_stopping micro_batch_size", whole_number, 1
+        )
+        self._check_numbers("freeze_epochs", whole_number, 0)
+        self._check_numbers("layer_decay", real_number, "(0, 1]")
         self._check_numbers("size crop_from", image_size)
         self._check_numbers("seed", whole_number, 0, 2**31 - 1)
         self._check_numbers("learning_rate clip_norm", real_number, "(0, inf)")
-        self._check_numbers("weight_decay warmup_epochs focal_gamma", real_number, "[0, inf)")
+        self._check_numbers("weight_decay warmup_epochs focal_gamma backbone_lr", real_number, "[0, inf)")
         self._check_numbers("clip_weight_min clip_weight_max", real_number, "(-inf, inf)")
-        self._check_numbers("dropout momentum label_smoothing", real_number, "[0, 1)")
+        self._check_numbers("dropout drop_path momentum label_smoothing", real_number, "[0, 1)")
         self._check_numbers("ema positive_share plateau_factor", real_number, "(0, 1)")
         as_metric(self.metric)
-        self._check_switches("best_epoch")
+        self._check_switches("best_epoch remat")
         if isinstance(self.backbone, str):
             check_size(self.backbone, self.size)
             check_weights(self.backbone, self.weights)
@@ -226,7 +265,8 @@ class Config(Settings):
         """A well-known recipe.
 
         Args:
-            name: "reference" is the reference notebook's, and "winner" is that of 2020's winners.
+            name: "reference" is the reference notebook's, "winner" is that of 2020's winners, and
+                "winner_2024" that of 2024's.
             changes: Settings to change in it.
 
         Returns:
@@ -348,6 +388,17 @@ class Config(Settings):
             'monitor needs schedule="plateau", early_stopping or best_epoch.': (
                 self.monitor != Config.monitor and not watches
             ),
+            f"micro_batch_size={self.micro_batch_size} must divide batch_size={self.batch_size}.": (
+                self.batch_size % (self.micro_batch_size or 1)
+            ),
+            f"freeze_epochs={self.freeze_epochs} must be below epochs={self.epochs}. To train the head "
+            "alone, use backbone_lr=0.": self.freeze_epochs >= self.epochs,
+            "backbone_lr=0 freezes the backbone throughout. Drop freeze_epochs, layer_decay and drop_path.": (
+                self.backbone_lr == 0 and (self.freeze_epochs or self.layer_decay != 1 or self.drop_path)
+            ),
+            'drop_path does not reach "tiny" or a function of your own. Set it in your function.': (
+                self.drop_path is not None and (callable(self.backbone) or self.backbone == "tiny")
+            ),
             "resample needs positive_share.": self.positive_share is None
             and self.resample != Config.resample,
             f"warmup_epochs={self.warmup_epochs} must be below epochs={self.epochs}.": (
@@ -386,6 +437,11 @@ def shape_of(config: Config) -> tuple[int, int]:
 def source_shape(config: Config) -> tuple[int, int]:
     """The same of the decoded image, before any crop."""
     return as_shape(config.crop_from or config.size)
+
+
+def passes_of(config: Config) -> int:
+    """How many micro-batches make one update."""
+    return config.batch_size // (config.micro_batch_size or config.batch_size)
 
 
 def steered_by_metric(config: Config) -> bool:

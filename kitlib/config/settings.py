@@ -24,6 +24,10 @@ _USUAL_GUESSES = {
         "precision": "amp mixed_precision fp16 dtype",
         "clip_norm": "max_grad_norm grad_clip clipnorm",
         "early_stopping": "patience",
+        "drop_path": "drop_path_rate stochastic_depth",
+        "micro_batch_size": "accumulate n_accumulate grad_accum gradient_accumulation_steps",
+        "remat": "grad_checkpointing gradient_checkpointing",
+        "pool": "global_pool pooling",
         "flip_horizontal": "hflip",
         "flip_vertical": "vflip",
     }.items()

@@ -88,9 +88,9 @@ class Inference:
         task, result = self._manifest.task, self._results[fold]
         metadata = result.encoder.encode(table.frame)
         with building("float32", self._manifest.config.seed):
-            front, rest = self._load(Network(self._manifest, "float32"), fold).around_the_last_map()
-            maps = jax.jit(front)(images.astype(np.float32))
-            logits, backward = jax.vjp(lambda maps: rest(maps, metadata), maps)
+            network = self._load(Network(self._manifest, "float32"), fold)
+            maps, rest = network.around_the_last_map(images.astype(np.float32), metadata)
+            logits, backward = jax.vjp(rest, maps)
             pred = predictions_of(task, result.scale, np.asarray(logits))
             columns = task.scored(np.arange(task.outputs)[None])[0][pred.argmax(axis=1)]
             (gradients,) = backward(jax.nn.one_hot(columns, task.outputs))

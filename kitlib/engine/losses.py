@@ -25,8 +25,13 @@ def mean_loss(config: Config, task: Task, labels: Array, logits: Array, weights:
     return (losses.reshape(len(labels), -1) * weights).mean()
 
 
-def auxiliary_loss(blueprint: Blueprint, labels: Mapping[str, Array], logits: Array) -> Array:
-    """Each head's weight times its mean loss over the rows whose value is known."""
+def auxiliary_loss(
+    blueprint: Blueprint, labels: Mapping[str, Array], logits: Array, whole: Mapping[str, Array] | None = None
+) -> Array:
+    """Each head's weight times its mean loss over the rows whose value is known.
+
+    A micro-batch is given the labels of the `whole` batch too, so that the mean over the passes is that.
+    """
     total, start = 0.0, 0
     for name, classes in blueprint.auxiliary_sizes.items():
         own, start = logits[:, start : start + (classes or 1)], start + (classes or 1)
@@ -35,5 +40,7 @@ def auxiliary_loss(blueprint: Blueprint, labels: Mapping[str, Array], logits: Ar
             losses = Multiclass(()).losses("cross_entropy", wanted, own, 0)
         else:
             losses = known * (own - wanted / known.clip(min=1e-6)) ** 2
-        total += (blueprint.config.aux_targets or {})[name] * losses.sum() / known.sum().clip(min=1)
+        all_known = (whole or labels)[name][:, -1]
+        count = all_known.sum().clip(min=1) * (len(known) / len(all_known))
+        total += (blueprint.config.aux_targets or {})[name] * losses.sum() / count
     return total

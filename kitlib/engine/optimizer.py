@@ -1,11 +1,12 @@
-"""One update: Keras's optimizer, then the weight bounds and the moving average."""
+"""One update: Keras's optimizer, then the backbone's own rates, the weight bounds and the moving average."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 
 from kitlib._functions import calling, mistake
 from kitlib.config.recipe import Config
@@ -14,8 +15,11 @@ _ADAMW_DECAY = 0.01
 
 
 class Updater:
-    def __init__(self, config: Config, variables: Sequence[keras.Variable]) -> None:
-        self._config = config
+    def __init__(
+        self, config: Config, variables: Sequence[keras.Variable], depths: Sequence[int | None]
+    ) -> None:
+        """`depths` counts the backbone's blocks above each variable, and is None for those of the head."""
+        self._config, self._depths = config, depths
         self._is_kernel = [
             "kernel" in variable.name or variable.name == "embeddings" for variable in variables
         ]
@@ -31,18 +35,46 @@ class Updater:
             raise mistake("optimizer", "has a schedule of its own. Give that as Config(schedule=...)")
         self.count_index, self.rate_index = names.index("iteration"), names.index("learning_rate")
 
+    def tuning(self, steps_per_epoch: int) -> dict[str, np.ndarray]:
+        """What sets the backbone apart from the head, if anything. Like the rate, it is an input."""
+        config = self._config
+        if config.backbone_lr == config.layer_decay == 1 and not config.freeze_epochs:
+            return {}
+        factors = [config.backbone_lr * config.layer_decay ** (depth or 0) for depth in self._depths]
+        frozen_steps = np.array(config.freeze_epochs * steps_per_epoch, np.int32)
+        return {"factors": np.array(factors, np.float32), "frozen_steps": frozen_steps}
+
+    def is_frozen(self, state: list[Any], tuning: Mapping[str, Any]) -> Any:
+        return state[self.count_index] < tuning["frozen_steps"]
+
     def update(
-        self, state: list[Any], gradients: list[Any], weights: list[Any], rate: Any
+        self, state: list[Any], gradients: list[Any], weights: list[Any], rate: Any, tuning: Mapping[str, Any]
     ) -> tuple[list[Any], list[Any]]:
         state = [rate if index == self.rate_index else value for index, value in enumerate(state)]
-        weights, state = self.keras.stateless_apply(state, gradients, weights)
+        moved, after = self.keras.stateless_apply(state, gradients, weights)
+        if not tuning:
+            return self._bounded(moved), after
+        # The backbone counts its steps from the thaw, or Adam's first ones would be several times too long.
+        count = state[self.count_index]
+        state[self.count_index] = count - jnp.minimum(count, tuning["frozen_steps"]).astype(count.dtype)
+        thawed, _ = self.keras.stateless_apply(state, gradients, weights)
+        factors = jnp.where(count < tuning["frozen_steps"], 0, tuning["factors"])
+        backbone = [index for index, depth in enumerate(self._depths) if depth is not None]
+        for index in backbone:  # An update is in proportion to the rate, and so is the decay.
+            moved[index] = weights[index] + factors[index] * (thawed[index] - weights[index])
+        moved = self._bounded(moved)
+        for index in backbone:
+            moved[index] = jnp.where(factors[index] > 0, moved[index], weights[index])
+        return moved, after
+
+    def _bounded(self, weights: list[Any]) -> list[Any]:
         low, high = self._config.clip_weight_min, self._config.clip_weight_max
         if low is not None or high is not None:
             weights = [
                 jnp.clip(w, low, high) if kernel else w
                 for w, kernel in zip(weights, self._is_kernel, strict=True)
             ]
-        return weights, state
+        return weights
 
     def average(self, averaged: Any, weights: Any, state: list[Any]) -> Any:
         # The decay starts low, or a short run's average would still be its initial weights.

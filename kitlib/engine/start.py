@@ -23,11 +23,12 @@ class StartingWeights:
     """Pretrained weights, the user's backbone's own, or the same fold of an earlier run."""
 
     def __init__(self, config: Config, examples: Examples) -> None:
-        self.backbone, self._weights, self._examples = backbone_of(config), config.weights, examples
+        self._weights, self._examples = config.weights, examples
         named = config.weights in (None, *NAMED_WEIGHTS) or config.weights.startswith(HUB)
         self._path = None if named else local_path("weights", config.weights)
         is_run = on_leader(lambda: not named and RunFolder(config.weights).exists)
         self._earlier = RunFolder(config.weights) if is_run else None
+        self.backbone = backbone_of(config.replace(weights=None) if is_run else config)
 
     def lies_in(self, folder: RunFolder) -> bool:
         return self._earlier is not None and self._earlier.path.resolve() == folder.path.resolve()
@@ -83,7 +84,10 @@ class StartingWeights:
 
 def _as_format_1(config: Config) -> str:
     """The text whose digest released runs hold, without what a config has gained since."""
-    later = ("aux_targets", "case_pool", "interpolation", "digest")
+    later = (
+        *("aux_targets", "case_pool", "interpolation", "digest", "pool", "drop_path", "backbone_lr"),
+        *("layer_decay", "freeze_epochs", "micro_batch_size", "remat"),
+    )
     settings = json.loads(
         config.to_json(), object_hook=lambda one: {k: one[k] for k in one if k not in later}
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,10 +12,11 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, shape_of
+from kitlib.config.recipe import Config, passes_of, shape_of
 from kitlib.engine.compile_cache import compile_once
 from kitlib.engine.losses import auxiliary_loss, mean_loss
 from kitlib.engine.optimizer import Updater
+from kitlib.engine.remat import rematerialised
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.mesh import Placement
 from kitlib.inputs.augmentation import effects
@@ -49,21 +50,17 @@ class PredictionStep:
         """The model's present values, on the host."""
         return _values(self.model.trainable_variables), _values(self.model.non_trainable_variables)
 
-    def forward(self, weights: Weights, batch: Mapping[str, Any], training: bool) -> tuple[Any, list[Any]]:
+    def inputs(self, batch: Mapping[str, Any]) -> Any:
         images = effects.apply(batch["images"], batch["draws"])
         if self.placement.hardware.cores_per_replica > 1:
             images = jax.lax.with_sharding_constraint(images, self.placement.by_example_and_height)
-        inputs = {"image": images, **batch["metadata"]} if batch["metadata"] else images
-        if not training:
-            return self.model.stateless_call(*weights, inputs, training=False)
-        outputs, moved, penalties = self.model.stateless_call(
-            *weights, inputs, training=True, return_losses=True
-        )
-        return (outputs, sum(penalty.sum() for penalty in penalties)), moved
+        return {"image": images, **batch["metadata"]} if batch["metadata"] else images
 
     def lower(self) -> jax.stages.Lowered:
         def prediction_step(weights: Weights, batch: Mapping[str, Any]) -> Any:
-            return self.forward(weights, batch, training=False)[0].astype("float32")
+            return self.model.stateless_call(*weights, self.inputs(batch), training=False)[0].astype(
+                "float32"
+            )
 
         draws = view_draws(self.config, np.zeros(1, np.uint64), 0, random=False)
         step = jax.jit(prediction_step, out_shardings=self.placement.everywhere)
@@ -95,7 +92,7 @@ class PredictionStep:
 
 
 class TrainingStep:
-    """One update. The state holds "weights", "optimizer" and, with a moving average, "average"."""
+    """One update. The state holds "weights", "optimizer" and, where they are used, "average" and "tuning"."""
 
     def __init__(self, blueprint: Blueprint, precision: str, placement: Placement) -> None:
         self.config, self.task, self.placement = blueprint.config, blueprint.task, placement
@@ -104,9 +101,11 @@ class TrainingStep:
             self.network.logits, self.config, placement, blueprint.metadata_sizes, precision
         )
         with building(precision, self.config.seed):
-            self.updater = Updater(self.config, self.network.logits.trainable_variables)
+            self.updater = Updater(
+                self.config, self.network.logits.trainable_variables, self.network.depths()
+            )
 
-    def initial_state(self, fold: int = 0, weights: Weights | None = None) -> State:
+    def initial_state(self, fold: int = 0, weights: Weights | None = None, steps_per_epoch: int = 0) -> State:
         """From these weights, or else the model's own. Each fold has its own stream of dropout."""
         trainable, fixed = weights or self.prediction.weights()
         salt = np.array([key(fold)[0] >> 33, 0], np.uint32)
@@ -114,24 +113,77 @@ class TrainingStep:
         fixed = [
             value ^ salt if name == _RANDOM_STATE else value for name, value in zip(names, fixed, strict=True)
         ]
-        state = {"weights": (trainable, fixed), "optimizer": _values(self.updater.keras.variables)}
+        state: State = {"weights": (trainable, fixed), "optimizer": _values(self.updater.keras.variables)}
+        if tuning := self.updater.tuning(steps_per_epoch):
+            state["tuning"] = tuning
         return {**state, "average": state["weights"]} if self.config.ema else state
 
-    def lower(self) -> jax.stages.Lowered:
-        def loss_of(
-            trainable: list[Any], fixed: list[Any], batch: Mapping[str, Any]
-        ) -> tuple[Any, list[Any]]:
-            (logits, penalty), fixed = self.prediction.forward((trainable, fixed), batch, training=True)
-            main, auxiliary = logits[:, : self.task.outputs], logits[:, self.task.outputs :]
-            loss = mean_loss(self.config, self.task, batch["labels"], main, batch["weights"])
-            return loss + auxiliary_loss(self.blueprint, batch["auxiliary"], auxiliary) + penalty, fixed
+    def _gradients(self, weights: Weights, batch: Mapping[str, Any], frozen: bool) -> tuple[Any, Any, Any]:
+        """The batch's loss, the non-trainable variables after it, and the gradients of the others."""
+        forward = self._frozen_forward if frozen else self._forward
+        if self.config.remat and not frozen:
+            forward = partial(rematerialised, forward)
 
+        def loss_of(trainable: list[Any], fixed: list[Any], part: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+            logits, fixed, penalties = forward((trainable, fixed), part["inputs"])
+            main, auxiliary = logits[:, : self.task.outputs], logits[:, self.task.outputs :]
+            loss = mean_loss(self.config, self.task, part["labels"], main, part["weights"])
+            loss += auxiliary_loss(self.blueprint, part["auxiliary"], auxiliary, batch["auxiliary"])
+            return loss + sum(penalty.sum() for penalty in penalties), fixed
+
+        # Mixing pairs images from all over the batch, so it comes before the batch is divided.
+        whole = {name: batch[name] for name in ("labels", "weights", "auxiliary")}
+        whole["inputs"] = self.prediction.inputs(batch)
+        differentiated, passes = jax.value_and_grad(loss_of, has_aux=True), passes_of(self.config)
+        if passes == 1:
+            (loss, fixed), gradients = differentiated(*weights, whole)
+            return loss, fixed, gradients
+
+        def one_pass(so_far: Any, part: Mapping[str, Any]) -> tuple[Any, Any]:
+            (loss, fixed), gradients = differentiated(weights[0], so_far[0], part)
+            return (fixed, jax.tree.map(lambda total, one: total + one / passes, so_far[1], gradients)), loss
+
+        # A pass takes every so many rows: as many from each replica, and the same on any number of them.
+        parts = jax.tree.map(lambda rows: rows.reshape(-1, passes, *rows.shape[1:]).swapaxes(0, 1), whole)
+        start = weights[1], jax.tree.map(jax.numpy.zeros_like, weights[0])
+        (fixed, gradients), losses = jax.lax.scan(one_pass, start, parts)
+        return losses.mean(), fixed, gradients
+
+    def _forward(self, weights: Weights, inputs: Any) -> Any:
+        """The logits, the non-trainable variables after them, and the layers' penalties."""
+        return self.network.logits.stateless_call(*weights, inputs, training=True, return_losses=True)
+
+    def _frozen_forward(self, weights: Weights, inputs: Any) -> Any:
+        """The same, with the backbone in evaluation mode and without its backward pass."""
+        model, backbone, head = self.network.logits, self.network.backbone, self.network.head()
+        variables = [*model.trainable_variables, *model.non_trainable_variables]
+        values = dict(zip(map(id, variables), [*weights[0], *weights[1]], strict=True))
+
+        def own(part: keras.Model) -> list[list[Any]]:
+            groups = (part.trainable_variables, part.non_trainable_variables)
+            return [[values[id(one)] for one in group] for group in groups]
+
+        metadata = dict(inputs) if isinstance(inputs, dict) else {"image": inputs}
+        still = jax.lax.stop_gradient(own(backbone))
+        features, _ = backbone.stateless_call(*still, metadata.pop("image"), training=False)
+        inputs = jax.tree.leaves([features, metadata])
+        logits, moved, penalties = head.stateless_call(*own(head), inputs, training=True, return_losses=True)
+        values |= zip(map(id, head.non_trainable_variables), moved, strict=True)
+        return logits, [values[id(one)] for one in model.non_trainable_variables], penalties
+
+    def lower(self) -> jax.stages.Lowered:
         def training_step(state: State, batch: Mapping[str, Any], rate: Any) -> tuple[State, Any]:
-            (loss, fixed), gradients = jax.value_and_grad(loss_of, has_aux=True)(*state["weights"], batch)
+            tuning = state.get("tuning", {})
+            frozen, free = (partial(self._gradients, state["weights"], batch, one) for one in (True, False))
+            if self.config.freeze_epochs:  # Both are in the one program, so the thaw compiles nothing.
+                found = jax.lax.cond(self.updater.is_frozen(state["optimizer"], tuning), frozen, free)
+            else:
+                found = free() if self.config.backbone_lr else frozen()
+            loss, fixed, gradients = found
             trainable, optimizer = self.updater.update(
-                state["optimizer"], gradients, state["weights"][0], rate
+                state["optimizer"], gradients, state["weights"][0], rate, tuning
             )
-            after = {"weights": (trainable, fixed), "optimizer": optimizer}
+            after = {**state, "weights": (trainable, fixed), "optimizer": optimizer}
             if "average" in state:
                 after["average"] = self.updater.average(state["average"], after["weights"], optimizer)
             return after, loss
@@ -205,6 +257,6 @@ def explaining_memory(config: Config) -> Iterator[None]:
             raise
         raise KitError(
             f"batch_size={config.batch_size} at {config.size} px does not fit in a device's memory. "
-            "Lower either, or use setup(cores_per_replica=2). kit.preflight finds a size that fits, without "
-            "a TPU."
+            "Lower either, set micro_batch_size or remat=True, or use setup(cores_per_replica=2). "
+            "kit.preflight finds a size that fits, without a TPU."
         ) from error

@@ -1,13 +1,17 @@
 """From the `backbone` setting to its family."""
 
-from kitlib.config.catalog import family
+import keras
+
+from kitlib.config.blueprint import is_graph
+from kitlib.config.catalog import family, is_translated
 from kitlib.config.recipe import Config
 from kitlib.models.families.base import Backbone, BuiltIn
 from kitlib.models.families.convnext import ConvNeXt
 from kitlib.models.families.efficientnet import EfficientNet
-from kitlib.models.families.own import OwnBackbone
+from kitlib.models.families.own import OwnBackbone, call_function
 from kitlib.models.families.resnet import ResNet
 from kitlib.models.families.tiny import Tiny
+from kitlib.models.families.translated import TranslatedBackbone
 
 _BUILT_IN: dict[str, type[BuiltIn]] = {
     "tiny": Tiny,
@@ -20,14 +24,19 @@ _BUILT_IN: dict[str, type[BuiltIn]] = {
 
 def backbone_of(config: Config, architecture: str | None = None) -> Backbone:
     """With the `architecture` that a run stored, no function of the user's is called."""
+    if is_translated(config.backbone) or is_graph(architecture):
+        return TranslatedBackbone(config, architecture)
+    if isinstance(config.backbone, str):
+        return built_in(config.backbone, config.pool, config.drop_path)
+    made = architecture or call_function(config)
     return (
-        built_in(config.backbone) if isinstance(config.backbone, str) else OwnBackbone(config, architecture)
+        OwnBackbone(config, made) if isinstance(made, str | keras.Model) else TranslatedBackbone(config, None)
     )
 
 
-def built_in(name: str) -> BuiltIn:
+def built_in(name: str, pool: str | None = None, drop_path: float | None = None) -> BuiltIn:
     """
     >>> built_in("tiny").build(32).output_shape
     (None, 128)
     """
-    return _BUILT_IN[family(name)](name)
+    return _BUILT_IN[family(name)](name, pool, drop_path)

@@ -12,17 +12,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _Convolution = Callable[[Array, Array], Array]
+_Padding = str | tuple[tuple[int, int], ...]
 _Gradients = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 # With jit, a shape is traced once, though most occur in several blocks.
-@partial(jax.jit, static_argnames="stride")
-def depthwise_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """Convolve each channel of x [batch, h, w, c] with its own kernel [k, k, c, 1], with "same" padding."""
+@partial(jax.jit, static_argnames=("stride", "padding"))
+def depthwise_conv(x: Array, kernel: Array, stride: int, padding: _Padding = "SAME") -> Array:
+    """Convolve each channel of x [batch, h, w, c] with its own kernel [k, k, c, 1]."""
     return _by_platform(
-        usual=partial(_convolve, stride=stride, groups=x.shape[-1]),
-        cpu=partial(_shifted, stride=stride),
-        cpu_gradients=partial(_shifted_gradients, stride=stride),
+        usual=partial(_convolve, stride=stride, groups=x.shape[-1], padding=padding),
+        cpu=partial(_shifted, stride=stride, padding=padding),
+        cpu_gradients=partial(_shifted_gradients, stride=stride, padding=padding),
     )(x, kernel.swapaxes(2, 3))
 
 
@@ -55,10 +56,10 @@ def _transposes(convolution: _Convolution, x: Array, kernel: Array, upstream: Ar
     return for_x, for_kernel
 
 
-def _convolve(x: Array, kernel: Array, stride: int = 1, groups: int = 1) -> Array:
+def _convolve(x: Array, kernel: Array, stride: int = 1, groups: int = 1, padding: _Padding = "SAME") -> Array:
     layouts = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), "SAME", dimension_numbers=layouts, feature_group_count=groups
+        x, kernel, (stride, stride), padding, dimension_numbers=layouts, feature_group_count=groups
     )
 
 
@@ -66,30 +67,34 @@ def _product(x: Array, kernel: Array) -> Array:
     return (x.reshape(-1, x.shape[-1]) @ kernel.reshape(kernel.shape[2:])).reshape(*x.shape[:-1], -1)
 
 
-def _shifted(x: Array, kernel: Array, stride: int) -> Array:
+def _shifted(x: Array, kernel: Array, stride: int, padding: _Padding) -> Array:
     side = len(kernel)
-    padding = [(before, after, 0) for before, after in _same_padding(x, side, stride)]
-    return _weighted_sum(_windows(x, padding, side, stride), kernel).astype(x.dtype)
+    pads = [(before, after, 0) for before, after in _pads(x, side, stride, padding)]
+    return _weighted_sum(_windows(x, pads, side, stride), kernel).astype(x.dtype)
 
 
-def _shifted_gradients(x: Array, kernel: Array, upstream: Array, stride: int) -> tuple[Array, Array]:
+def _shifted_gradients(
+    x: Array, kernel: Array, upstream: Array, stride: int, padding: _Padding
+) -> tuple[Array, Array]:
     side = len(kernel)
-    same = _same_padding(x, side, stride)
+    pads = _pads(x, side, stride, padding)
     spread = [
         (side - 1 - before, size + before - (steps - 1) * stride - 1, stride - 1)
-        for (before, _), size, steps in zip(same, x.shape[1:3], upstream.shape[1:3], strict=True)
+        for (before, _), size, steps in zip(pads, x.shape[1:3], upstream.shape[1:3], strict=True)
     ]
     for_x = _weighted_sum(_windows(upstream, spread, side, 1), kernel[::-1, ::-1])
 
-    windows = _windows(x, [(before, after, 0) for before, after in same], side, stride)
+    windows = _windows(x, [(before, after, 0) for before, after in pads], side, stride)
     products = [window * upstream.astype("float32") for window in windows]
     # One reduction with many results reads the images once.
     sums = lax.reduce(products, [0.0] * side**2, lambda a, b: list(map(lax.add, a, b)), (0, 1, 2))
     return for_x.astype(x.dtype), jnp.stack(sums).reshape(kernel.shape).astype(kernel.dtype)
 
 
-def _same_padding(x: Array, side: int, stride: int) -> list[tuple[int, int]]:
-    return lax.padtype_to_pads(x.shape[1:3], (side, side), (stride, stride), "SAME")
+def _pads(x: Array, side: int, stride: int, padding: _Padding) -> list[tuple[int, int]]:
+    if isinstance(padding, str):
+        return lax.padtype_to_pads(x.shape[1:3], (side, side), (stride, stride), padding)
+    return list(padding)
 
 
 def _windows(x: Array, padding: list[tuple[int, int, int]], side: int, stride: int) -> list[Array]:

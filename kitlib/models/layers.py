@@ -134,6 +134,28 @@ class LayerScale(keras.layers.Layer):
         return input_shape
 
 
+@_serializable
+class GeneralizedMean(keras.layers.Layer):
+    """GeM pooling with the usual power of 3, which lies between the mean and the maximum."""
+
+    def call(self, x: Tensor) -> Tensor:
+        cubes = keras.ops.maximum(keras.ops.cast(x, "float32"), 1e-6) ** 3
+        return keras.ops.cast(keras.ops.mean(cubes, axis=(1, 2)) ** (1 / 3), x.dtype)
+
+    def compute_output_shape(self, input_shape: Sequence[int]) -> tuple[int, int]:
+        return input_shape[0], input_shape[-1]
+
+
+def pooled(x: Tensor, pool: str | None) -> Tensor:
+    others = {"max": keras.layers.GlobalMaxPooling2D, "gem": GeneralizedMean}
+    return others.get(pool or "avg", keras.layers.GlobalAveragePooling2D)(name="pool")(x)
+
+
+def dropped(branch: Tensor, rate: float, name: str) -> Tensor:
+    """Stochastic depth: leave a residual branch out for this share of the images."""
+    return keras.layers.Dropout(rate, noise_shape=(None, 1, 1, 1), name=name)(branch) if rate else branch
+
+
 def conv(x: Tensor, channels: int, kernel: int, stride: int = 1, *, name: str, **options: Any) -> Tensor:
     options = {"padding": "same", "use_bias": False, "kernel_initializer": Normal(), **options}
     layer = Pointwise if kernel == stride == 1 else keras.layers.Conv2D

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import keras
 import numpy as np
 
@@ -10,7 +11,8 @@ from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
 from kitlib.config.recipe import shape_of
 from kitlib.models.backbones import backbone_of
-from kitlib.models.layers import building
+from kitlib.models.families.translated import Translated
+from kitlib.models.layers import building, pooled
 
 _EMBEDDING_WIDTH = 8
 _METADATA_WIDTH = 32
@@ -25,11 +27,16 @@ class Network:
     def __init__(self, blueprint: Blueprint, precision: str, *, on_host: bool = True) -> None:
         config, task = blueprint.config, blueprint.task
         with building(precision, config.seed, on_host=on_host):
-            self.backbone = backbone_of(config, blueprint.architecture).build(config.size)
+            self._family = backbone_of(config, blueprint.architecture)
+            self.backbone = self._family.build(config.size)
             image = keras.Input((*shape_of(config), 3), name="image")
             features = backbone_output = self.backbone(image)
             if len(features.shape) == 4:
-                features = keras.layers.GlobalAveragePooling2D(name="pool")(features)
+                features = pooled(features, config.pool)
+            elif config.pool and callable(config.backbone):
+                raise KitError(
+                    "Your backbone pools its own features. Let it give a feature map, or drop `pool`."
+                )
             self._image, self._pooled, self._backbone_output = image, features, backbone_output
             extra, extra_features = _metadata_branch(blueprint.metadata_sizes)
             if extra:
@@ -56,11 +63,27 @@ class Network:
     def features(self) -> keras.Model:
         return keras.Model(self._image, self._pooled)
 
-    def around_the_last_map(self) -> tuple[keras.Model, Callable[[Any, Mapping[str, Any]], Any]]:
-        """The model up to its last feature map, and the rest as a function of that map and the metadata."""
-        head = keras.Model({"features": self._backbone_output, **self._extra}, self._main)
+    def head(self) -> keras.Model:
+        """To all of `logits`' outputs, from the leaves of [the backbone's output, the metadata]."""
+        return keras.Model(jax.tree.leaves([self._backbone_output, self._extra]), self.logits.outputs[0])
+
+    def depths(self) -> list[int | None]:
+        """For each trainable variable, how many of the backbone's blocks lie above it. None in the head."""
+        depths = self._family.depths(self.backbone)
+        return [depths.get(id(variable)) for variable in self.logits.trainable_variables]
+
+    def around_the_last_map(
+        self, images: Any, metadata: Mapping[str, Any]
+    ) -> tuple[Any, Callable[[Any], Any]]:
+        """These images' last feature maps, and the main logits as a function of them."""
+        (maps, rest), head = self._around_the_last_map(images), self.head()
+        return maps, lambda maps: head(jax.tree.leaves([rest(maps), metadata]))[:, : self._task.outputs]
+
+    def _around_the_last_map(self, images: Any) -> tuple[Any, Callable[[Any], Any]]:
+        if isinstance(last := self.backbone.layers[-1], Translated):
+            return last.around_the_evidence(self.backbone.get_layer("scaling")(images))
         if len(self._backbone_output.shape) == 4:
-            return self.backbone, lambda maps, extra: head({"features": maps, **extra})
+            return jax.jit(self.backbone)(images), lambda maps: maps
         maps = [
             layer.output for layer in self.backbone.layers if len(getattr(layer.output, "shape", ())) == 4
         ]
@@ -68,16 +91,15 @@ class Network:
             raise KitError(
                 "This backbone shows no feature map. Let its function return one that is not pooled."
             )
-        rest = keras.Model(maps[-1], self.backbone.outputs[0])
-        return keras.Model(self.backbone.inputs[0], maps[-1]), lambda maps, extra: head(
-            {"features": rest(maps), **extra}
-        )
+        front = keras.Model(self.backbone.inputs[0], maps[-1])
+        return jax.jit(front)(images), keras.Model(maps[-1], self.backbone.outputs[0])
 
     def check_fit(self, arrays: Sequence[np.ndarray], source: object) -> None:
         if [array.shape for array in arrays] != [tuple(weight.shape) for weight in self.logits.weights]:
             raise KitError(
                 f"The weights in '{source}' do not fit this model. "
-                "Use the same backbone, classes and metadata as the run that saved them."
+                "Use the same backbone, classes and metadata as the run that saved them and, for a backbone "
+                "with position embeddings, the same size."
             )
 
     def set_weights(self, arrays: Sequence[np.ndarray], source: object) -> None:

@@ -195,7 +195,8 @@ def _train(
         opening = folder.opened(asked, data, as_folders(resume_from), hardware.replicas, overwrite)
         # As text, since the user's functions need not travel between hosts.
         kept = Manifest.parse(on_leader(lambda: held.enter_context(opening).to_dict()))
-        manifest = replace(kept, config=config.replace(batch_size=kept.config.batch_size))
+        sizes = {name: getattr(kept.config, name) for name in ("batch_size", "micro_batch_size")}
+        manifest = replace(kept, config=config.replace(**sizes))
         stored, _ = folder.folds(manifest), manifest.settings
         left = on_leader(
             lambda: [n for n, one in stored.items() if not one.finished and (n in wanted or one.trained)]

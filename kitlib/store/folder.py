@@ -1,17 +1,29 @@
 """A run's folder. docs/formats.md lists its files."""
 
+import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from kitlib._arguments import local_path
 from kitlib._errors import KitError, some, warn
-from kitlib._files import PathLike, atomic, explaining_write_errors, lock, read_json, write_csv, write_json
+from kitlib._files import (
+    PathLike,
+    atomic,
+    explaining_write_errors,
+    lock,
+    read_json,
+    write_bytes,
+    write_csv,
+    write_json,
+)
 from kitlib._optional import tensorflow
+from kitlib.config.blueprint import is_graph
 from kitlib.config.settings import same
 from kitlib.data.tables.storing import load_table, save_table
 from kitlib.data.tables.table import Table
@@ -19,11 +31,11 @@ from kitlib.hardware.hosts import say
 from kitlib.store.fold import VERSION, Arrays, FoldFolder, copy, read_arrays, remove, write_arrays
 from kitlib.store.manifest import Manifest, data_differences
 
-MANIFEST = "run.json"
+MANIFEST, _GRAPH = "run.json", "graph.json"
 _TABLE, _FINGERPRINT, _SCORES, _SET_ASIDE = "table.json", "fingerprint.npz", "scores.json", ".replaced"
 _RESULTS = ("oof.csv", "test.csv", _SCORES)
 _OUTPUTS = (*_RESULTS, "history.csv", "fold_[0-9]*", "all_rows")
-_ALL = (MANIFEST, _TABLE, _FINGERPRINT, *_OUTPUTS, "tensorboard", "profile", "compiled_steps")
+_ALL = (MANIFEST, _GRAPH, _TABLE, _FINGERPRINT, *_OUTPUTS, "tensorboard", "profile", "compiled_steps")
 HISTORY_COLUMNS = [
     *("fold", "epoch", "step", "learning_rate", "loss", "val_loss", "val_score"),
     *("seconds", "images_per_second", "input_wait"),
@@ -50,7 +62,16 @@ class RunFolder:
                 f"Runs inside it: {some(inside)}." if inside else "Give the `out` folder of cross_validate."
             )
             raise KitError(f"'{self.path}' is not a run: it has no {MANIFEST}. {remedy}")
-        return read_json(self.path / MANIFEST, "run", VERSION, Manifest.parse, "Restore it from a copy.")
+        return read_json(self.path / MANIFEST, "run", VERSION, self._parse, "Restore it from a copy.")
+
+    def _parse(self, stored: dict[str, Any]) -> Manifest:
+        if "graph" in stored:
+            path = self.path / _GRAPH
+            graph = path.read_bytes() if path.is_file() else b""
+            if hashlib.sha256(graph).hexdigest() != stored["graph"]:
+                raise KitError(f"'{path}' is missing, damaged or of another run. Restore it from a copy.")
+            stored = {**stored, "architecture": graph.decode()}
+        return Manifest.parse(stored)
 
     def table(self) -> Table:
         return load_table(self.path / _TABLE)
@@ -179,7 +200,11 @@ class RunFolder:
 
     def _describe(self, manifest: Manifest, fingerprint: Arrays) -> None:
         write_arrays(self.path / _FINGERPRINT, fingerprint)
-        write_json(self.path / MANIFEST, "run", VERSION, manifest.to_dict())
+        content = manifest.to_dict()
+        if is_graph(manifest.architecture):
+            write_bytes(self.path / _GRAPH, graph := content["architecture"].encode())
+            content |= {"architecture": None, "graph": hashlib.sha256(graph).hexdigest()}
+        write_json(self.path / MANIFEST, "run", VERSION, content)
 
     def _differences(self, manifest: Manifest, fingerprint: Arrays) -> list[str]:
         """What would make the stored weights, or the stored test set, wrong for this call."""

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
-from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, augment_of, steered_by_metric
+from kitlib.config.blueprint import Blueprint, is_graph
+from kitlib.config.recipe import Config, augment_of, passes_of, steered_by_metric
 from kitlib.config.settings import in_words, same
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import Preprocessing
@@ -25,6 +25,7 @@ from kitlib.store.fold import Arrays
 _PLAIN = ("global_batch", "precision", "folds", "test_id", "weights_digest")
 _ADDED = ("test_case", "asked", "other_metric")  # In format 2.
 _VIEWS = {"tta", "tta_views"}
+_MEMORY = {"micro_batch_size", "remat"}  # The results depend only on the number of passes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class Manifest(Blueprint):
         """The same for all parts and copies of a run. A setting at its default has no share in it."""
         defaults, free = (
             Config().to_dict(),
-            {"batch_size", "weights", "metric", "case_pool", "ensemble", *_VIEWS},
+            {"batch_size", "weights", "metric", "case_pool", "ensemble", *_VIEWS, *_MEMORY},
         )
         chosen = {
             name: value
@@ -80,6 +81,8 @@ class Manifest(Blueprint):
     def continuing(self, stored: "Manifest", replicas: int, say: Callable[[str], object] = str) -> "Manifest":
         """On other hardware, keep the run's global batch and precision, since its results depend on them."""
         kept = replace(self, other_metric=stored.other_metric)
+        if is_graph(self.architecture) and is_graph(stored.architecture):  # Another PyTorch exports another.
+            kept = replace(kept, architecture=stored.architecture)
         spellings = [pd.to_numeric(pd.Series(one.task.classes), errors="coerce") for one in (self, stored)]
         if (
             self.task.name == stored.task.name
@@ -93,24 +96,25 @@ class Manifest(Blueprint):
         if self.config.batch_size != stored.config.batch_size or self.global_batch == stored.global_batch:
             return kept
         batch_size, remainder = divmod(stored.global_batch, replicas)
-        if remainder:
+        passes = passes_of(self.config)
+        if remainder or batch_size % passes:
             raise KitError(
                 f"This run has a global batch of {stored.global_batch}, which {replicas} replicas cannot "
-                "share. Resume it on a number of replicas that divides it, or start a new run in another "
-                "`out`."
+                f"share{f' in {passes} passes' * (passes > 1)}. Resume it on a number of replicas that "
+                "divides it, or start a new run in another `out`."
             )
         say(
             f"Keeping this run's global batch of {stored.global_batch}: "
             f"{batch_size} for each of {replicas} replica(s)."
         )
-        return replace(
-            kept, config=self.config.replace(batch_size=batch_size), global_batch=stored.global_batch
-        )
+        micro = self.config.micro_batch_size and batch_size // passes
+        config = self.config.replace(batch_size=batch_size, micro_batch_size=micro)
+        return replace(kept, config=config, global_batch=stored.global_batch)
 
     def differences(self, new: "Manifest", *, in_training: bool = False) -> list[str]:
         """`in_training` leaves out the settings that the stored weights do not depend on."""
         before, after = self._compared(), new._compared()
-        free = {"weights"} if self.weights_digest and new.weights_digest else set()
+        free = _MEMORY | ({"weights"} if self.weights_digest and new.weights_digest else set())
         if self.global_batch == new.global_batch:
             free.add("batch_size")
         if in_training:
@@ -141,6 +145,7 @@ class Manifest(Blueprint):
         return {
             **self.settings,
             "the global batch": self.global_batch,
+            "the passes in a step (batch_size / micro_batch_size)": passes_of(self.config),
             "the precision in use": self.precision,
             "the folds": self.folds,
             "the task": self.task.name,

@@ -1,5 +1,6 @@
 """What the kit needs of a backbone, and what its own families share."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
@@ -28,15 +29,29 @@ class Backbone(ABC):
     def load_weights(self, model: keras.Model, weights: str | None) -> None:
         """Fill what `build` made, and its input scaling: all of it or, on an error, none."""
 
+    @abstractmethod
+    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+        """The model's variables from the input up, with their block's name. None joins the block before."""
+
+    def depths(self, model: keras.Model) -> dict[int, int]:
+        """For the `id` of each variable, how many blocks lie above its own."""
+        numbers: dict[str, int] = {}
+        levels, level = {}, 0
+        for block, variables in self.blocks(model):
+            level = numbers.setdefault(block, len(numbers) + 1) if block else level
+            levels |= dict.fromkeys(map(id, variables), level)
+        return {variable: len(numbers) - level for variable, level in levels.items()}
+
 
 class BuiltIn(Backbone):
     """A family that the kit writes in Keras. The order and shapes of its weights depend on `name` alone."""
 
     model: ClassVar[type[keras.Model]] = keras.Model
     matches_by_order: ClassVar[bool] = True  # Whether a file's layers may be matched without their names.
+    block_name: ClassVar[str]  # A pattern for the start of its layers' names.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, pool: str | None = None, drop_path: float | None = None) -> None:
+        self.name, self.pool, self.drop_path = name, pool, drop_path
 
     @abstractmethod
     def features(self, x: Tensor) -> Tensor:
@@ -64,6 +79,10 @@ class BuiltIn(Backbone):
         check_size(self.name, size)
         images = keras.Input((*as_shape(size), 3), name="images")
         return self.model(images, self.features(InputScaling(name="scaling")(images)), name=self.name)
+
+    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+        matches = ((re.match(self.block_name, layer.name), layer.weights) for layer in model.layers)
+        return [(match[0] if match else None, weights) for match, weights in matches]
 
     def find_weights(self, weights: str) -> Path:
         if weights.startswith(HUB):

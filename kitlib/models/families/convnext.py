@@ -5,7 +5,7 @@ import re
 from keras import layers
 
 from kitlib.models.families.base import BuiltIn
-from kitlib.models.layers import Depthwise, LayerScale, Normal, Tensor, conv
+from kitlib.models.layers import Depthwise, LayerScale, Normal, Tensor, conv, dropped, pooled
 from kitlib.models.weights import finding
 
 _WIDTH_AND_REPEATS = {
@@ -18,6 +18,8 @@ _DEVIATION = 0.02
 
 
 class ConvNeXt(BuiltIn):
+    block_name = r"stage_\d_block_\d+"
+
     def features(self, x: Tensor) -> Tensor:
         width, stages = _WIDTH_AND_REPEATS[self.name]
         for stage, repeats in enumerate(stages):
@@ -27,8 +29,9 @@ class ConvNeXt(BuiltIn):
                 x = _norm(x, f"downsampling_layernorm_{stage - 1}")
                 x = _patches(x, width * 2**stage, 2, f"downsampling_conv_{stage - 1}")
             for repeat in range(repeats):
-                x = _block(x, f"stage_{stage}_block_{repeat}_")
-        return _norm(layers.GlobalAveragePooling2D(name="pool")(x), "head_layernorm")
+                rate = (self.drop_path or 0) * (sum(stages[:stage]) + repeat) / (sum(stages) - 1)
+                x = _block(x, f"stage_{stage}_block_{repeat}_", rate)
+        return _norm(pooled(x, self.pool), "head_layernorm")
 
     def published(self, weights: str = "imagenet") -> str:
         return f"{finding.RELEASES['convnext']}{self.name}_notop.h5"
@@ -40,12 +43,13 @@ class ConvNeXt(BuiltIn):
         )
 
 
-def _block(x: Tensor, prefix: str) -> Tensor:
+def _block(x: Tensor, prefix: str, drop_rate: float) -> Tensor:
     branch = _norm(Depthwise(7, use_bias=True, name=f"{prefix}depthwise_conv")(x), f"{prefix}layernorm")
     for number, (units, activation) in enumerate([(4 * x.shape[-1], "gelu"), (x.shape[-1], None)], start=1):
         name = f"{prefix}pointwise_conv_{number}"
         branch = layers.Dense(units, activation, kernel_initializer=Normal(_DEVIATION), name=name)(branch)
-    return layers.Add(name=f"{prefix}add")([x, LayerScale(name=f"{prefix}layer_scale")(branch)])
+    branch = dropped(LayerScale(name=f"{prefix}layer_scale")(branch), drop_rate, f"{prefix}drop")
+    return layers.Add(name=f"{prefix}add")([x, branch])
 
 
 def _patches(x: Tensor, channels: int, side: int, name: str) -> Tensor:

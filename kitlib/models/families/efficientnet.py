@@ -8,7 +8,7 @@ from keras import layers
 
 from kitlib.config.catalog import IMAGENET_SCALING, family
 from kitlib.models.families.base import BuiltIn
-from kitlib.models.layers import Depthwise, PiecewiseModel, Tensor, conv
+from kitlib.models.layers import Depthwise, PiecewiseModel, Tensor, conv, dropped, pooled
 from kitlib.models.weights import finding
 from kitlib.models.weights.weight_files import WeightFile, is_scaling
 
@@ -61,6 +61,7 @@ _DESIGNS = {
 
 class EfficientNet(BuiltIn):
     model = PiecewiseModel
+    block_name = r"block\d[a-z]"
 
     def features(self, x: Tensor) -> Tensor:
         design = _DESIGNS[self.name.removeprefix("efficientnet_")]
@@ -80,15 +81,15 @@ class EfficientNet(BuiltIn):
             for repeat in range(math.ceil(design.depth * stage.repeats))
         ]
         x = _swish(_norm(conv(x, widen(design.stem), 3, 2, name="stem_conv"), "stem_", v2), "stem_")
+        deepest = _DEEPEST_DROP_RATE if self.drop_path is None else self.drop_path
         for index, (prefix, stage) in enumerate(blocks):
             branch = (_fused_branch if stage.fused else _inverted_branch)(x, stage, prefix, v2)
             if stage.stride == 1 and x.shape[-1] == stage.channels:
-                if rate := _DEEPEST_DROP_RATE * index / len(blocks):
-                    branch = layers.Dropout(rate, noise_shape=(None, 1, 1, 1), name=f"{prefix}drop")(branch)
+                branch = dropped(branch, deepest * index / len(blocks), f"{prefix}drop")
                 branch = layers.Add(name=f"{prefix}add")([branch, x])
             x = branch
         x = _swish(_norm(conv(x, widen(1280), 1, name="top_conv"), "top_", v2), "top_")
-        return layers.GlobalAveragePooling2D(name="pool")(x)
+        return pooled(x, self.pool)
 
     def published(self, weights: str = "imagenet") -> str:
         if weights == "noisy-student":

@@ -3,25 +3,22 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib._functions import argument_count, calling, mistake
+from kitlib._functions import argument_count, calling, comes_from, mistake
 from kitlib.config.recipe import Config, Size, shape_of
 from kitlib.models.families.base import Backbone
 from kitlib.models.layers import building
 
 
 class OwnBackbone(Backbone):
-    def __init__(self, config: Config, architecture: str | None) -> None:
-        assert callable(config.backbone)
-        self.architecture, self._weights = (
-            (architecture, []) if architecture else _capture(config, config.backbone)
-        )
+    def __init__(self, config: Config, made: str | keras.Model) -> None:
+        """From what the function gave, or from the architecture that a run stored."""
+        self.architecture, self._weights = (made, []) if isinstance(made, str) else _capture(config, made)
 
     def build(self, size: Size) -> keras.Model:
         text = str(self.architecture).replace('"mixed_bfloat16"', f'"{keras.config.dtype_policy().name}"')
@@ -31,21 +28,38 @@ class OwnBackbone(Backbone):
             raise _not_storable(error) from error
 
     def load_weights(self, model: keras.Model, weights: str | None) -> None:
-        if weights not in (None, "auto"):
-            raise KitError(
-                f"weights='{weights}' is not an earlier run. Load other weights in your backbone function."
-            )
+        refuse_other_weights(weights)
         model.set_weights(self._weights)
 
+    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+        return [
+            (layer.name if any("kernel" in one.name for one in layer.weights) else None, layer.weights)
+            for layer in model.layers
+        ]
 
-def _capture(config: Config, function: Callable[..., Any]) -> tuple[str, list[np.ndarray]]:
-    """The user's backbone as JSON and weights. Training rebuilds it from those, just as loading will."""
+
+def refuse_other_weights(weights: str | None) -> None:
+    if weights not in (None, "auto"):
+        raise KitError(
+            f"weights='{weights}' is not an earlier run. Load other weights in your backbone function."
+        )
+
+
+def call_function(config: Config) -> Any:
+    """The Keras model or the PyTorch module that the user's function gives."""
+    assert callable(config.backbone)
     # Mixed precision marks the layers that follow the policy, so `build` can give them another.
+    with building("bfloat16", config.seed), calling("backbone"):
+        model = config.backbone(*[config.size][: argument_count("backbone", config.backbone)])
+    if not (isinstance(model, keras.Model) or (comes_from(model, "torch") and hasattr(model, "forward"))):
+        kind = type(model).__name__
+        raise mistake("backbone", f"function must return a keras.Model or a torch.nn.Module, but gave {kind}")
+    return model
+
+
+def _capture(config: Config, model: keras.Model) -> tuple[str, list[np.ndarray]]:
+    """The user's backbone as JSON and weights. Training rebuilds it from those, just as loading will."""
     with building("bfloat16", config.seed):
-        with calling("backbone"):
-            model = function(*[config.size][: argument_count("backbone", function)])
-        if not isinstance(model, keras.Model):
-            raise mistake("backbone", f"function must return a keras.Model, but gave {type(model).__name__}")
         try:
             rank = len(model(keras.Input((*shape_of(config), 3))).shape)
         except (ValueError, AttributeError) as error:

@@ -6,7 +6,7 @@ from keras import layers
 
 from kitlib.config.catalog import HUB
 from kitlib.models.families.base import BuiltIn
-from kitlib.models.layers import Tensor, conv
+from kitlib.models.layers import Tensor, conv, dropped, pooled
 
 _REPEATS = {
     "resnet18": (2, 2, 2, 2),
@@ -19,26 +19,31 @@ _REPEATS = {
 
 class ResNet(BuiltIn):
     matches_by_order = False
+    block_name = r"layer\d\.\d+"
 
     def features(self, x: Tensor) -> Tensor:
         x = layers.ReLU(name="act1")(_norm(_conv(x, 64, 7, 2, "conv1"), "bn1"))
         # After a ReLU, padding with zeros cannot change a maximum.
         x = layers.MaxPooling2D(3, 2, name="maxpool")(layers.ZeroPadding2D(1, name="maxpool.pad")(x))
-        for stage, repeats in enumerate(_REPEATS[self.name]):
+        stages = _REPEATS[self.name]
+        for stage, repeats in enumerate(stages):
             for repeat in range(repeats):
                 width, stride = 64 * 2**stage, 2 if stage and not repeat else 1
                 if self.name in ("resnet18", "resnet34"):
                     convs = [(width, 3, stride), (width, 3, 1)]
                 else:
                     convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-                x = _block(x, convs, stride, f"layer{stage + 1}.{repeat}.")
-        return layers.GlobalAveragePooling2D(name="pool")(x)
+                rate = (self.drop_path or 0) * (sum(stages[:stage]) + repeat) / (sum(stages) - 1)
+                x = _block(x, convs, stride, f"layer{stage + 1}.{repeat}.", rate)
+        return pooled(x, self.pool)
 
     def published(self, weights: str = "imagenet") -> str:
         return f"{HUB}timm/{self.name}.a1_in1k"
 
 
-def _block(x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: str) -> Tensor:
+def _block(
+    x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: str, drop_rate: float
+) -> Tensor:
     branch = x
     for number, shape in enumerate(convs, start=1):
         branch = _conv(branch, *shape, f"{prefix}conv{number}")
@@ -48,6 +53,8 @@ def _block(x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: st
             branch = _norm(branch, f"{prefix}bn{number}", gamma_initializer="zeros")
     if x.shape[-1] != branch.shape[-1]:
         x = _norm(_conv(x, branch.shape[-1], 1, stride, f"{prefix}downsample.0"), f"{prefix}downsample.1")
+    else:  # Beside a convolution, one more layer would change the order in which Keras lists the weights.
+        branch = dropped(branch, drop_rate, f"{prefix}drop")
     return layers.ReLU(name=f"{prefix}act")(layers.Add(name=f"{prefix}add")([branch, x]))
 
 

@@ -17,6 +17,7 @@ from kitlib._arguments import check_choice
 from kitlib._display import Report
 from kitlib._errors import KitError
 from kitlib._optional import require
+from kitlib.config.catalog import is_translated
 from kitlib.config.recipe import Config, check_config, shape_of, source_shape
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records
@@ -74,7 +75,8 @@ class Preflight(Report):
         if not self.fits:
             smaller = f"batch_size={self.batch_size_to_try}" if self.batch_size_to_try else "a smaller size"
             split = ", or a larger cores_per_replica" if self.replicas > 1 else ""
-            return [title + "does not fit", facts, f"Try {smaller}{split}, and check again."]
+            same_batch = "micro_batch_size and remat=True save memory and keep the batch."
+            return [title + "does not fit", facts, f"Try {smaller}{split}, and check again. {same_batch}"]
         return [
             title + "fits",
             facts,
@@ -201,7 +203,7 @@ def _least_seconds(step: dict[str, Any], chip: Target) -> float:
 
 def _job(config: Config, examples: Examples, target: str, cores_per_replica: int) -> bytes:
     blueprint, layers = examples.blueprint(config), {}
-    if callable(config.backbone):
+    if callable(config.backbone) or is_translated(config.backbone):
         current()
         import keras
 

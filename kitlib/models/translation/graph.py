@@ -1,0 +1,174 @@
+"""A translated network as data, and running it. docs/formats.md describes the JSON."""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kitlib._errors import KitError, some
+from kitlib._files import check_version
+from kitlib.config.blueprint import GRAPH_FORMAT
+from kitlib.models.translation.operations import OPERATIONS, PRECISE, RANDOM
+
+VERSION = 1
+IMAGES = "images"
+STEADY_DRAW = 0.999  # In place of every random number, where results are compared: it drops nothing.
+_SLIPS = (ArithmeticError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: list[int]
+    dtype: str
+    kind: str  # "kernel" trains and decays, "parameter" only trains, and "buffer" does neither.
+    block: str | None
+
+
+class Node(NamedTuple):
+    """An argument is plain JSON, {"of": an earlier name}, or {"number": "inf"}."""
+
+    name: str
+    operation: str
+    arguments: list[Any]
+    options: dict[str, Any]
+    in_a_norm: bool
+
+
+class Results(NamedTuple):
+    """Maps are [batch, height, width, channels]. What a network does not have is None."""
+
+    features: Any
+    map: Any
+    evidence: Any  # The map that Grad-CAM reads.
+    updates: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The operations of training or of evaluation, and the names of their results."""
+
+    nodes: list[Node]
+    features: str | None
+    map: str | None
+    evidence: str | None
+    updates: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    weights: list[Weight]  # In the order of their first use.
+    training: Mode
+    evaluation: Mode
+    channels: int | None  # Of the features.
+    map_shape: list[int] | None
+    layout: str  # Of the maps in PyTorch: "channels_first", "channels_last" or "tokens".
+
+    def to_json(self) -> str:
+        return json.dumps({"format": GRAPH_FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Graph":
+        try:
+            stored = json.loads(text)
+            check_version(stored.pop("version"), VERSION, "The backbone's graph has")
+            del stored["format"]
+            for name in ("training", "evaluation"):
+                stored[name] = Mode(
+                    **{**stored[name], "nodes": [Node(*one) for one in stored[name]["nodes"]]}
+                )
+            graph = cls(**{**stored, "weights": [Weight(*one) for one in stored["weights"]]})
+            named = {node.operation for mode in (graph.training, graph.evaluation) for node in mode.nodes}
+        except (*_SLIPS, RecursionError) as error:
+            raise KitError(f"The backbone's graph is damaged ({error!r}). Restore it from a copy.") from error
+        if unknown := named - OPERATIONS.keys():
+            raise KitError(
+                f"The backbone's graph names operations that this kitlib lacks: {some(unknown)}. "
+                "Use a newer kitlib, or restore the graph from a copy."
+            )
+        return graph
+
+    def run(
+        self,
+        weights: Mapping[str, Array],
+        images: Array,
+        training: bool = False,
+        key: Array | None = None,
+        evidence: Array | None = None,
+    ) -> Results:
+        """From scaled images [batch, height, width, 3], in their precision. `evidence` replaces that map."""
+        mode, draw = self.training if training else self.evaluation, _drawing(key)
+        values = {**weights, IMAGES: jnp.moveaxis(images, -1, 1)}
+        of_images = {IMAGES}  # What comes of the weights alone stays in float32.
+        for node in mode.nodes:
+            try:
+                dtype = None
+                if of_images.intersection(sources(node)) and node.operation not in ("getitem", "sym_size"):
+                    dtype = "float32" if node.in_a_norm or node.operation in PRECISE else images.dtype
+                values[node.name] = _apply(node, values, dtype, draw)
+            except _SLIPS as error:
+                raise KitError(
+                    f"The backbone's operation '{node.operation}' cannot be run in JAX: {error!r}."
+                ) from error
+            if of_images.intersection(sources(node)) and node.operation != "sym_size":
+                of_images.add(node.name)
+            if node.name == mode.evidence and evidence is not None:
+                values[node.name] = self._with_map(values[node.name], evidence)
+        return Results(
+            values[mode.features].astype(images.dtype) if mode.features else None,
+            *(
+                self.as_map(values[name]).astype(images.dtype) if name else None
+                for name in (mode.map, mode.evidence)
+            ),
+            {name: values[source] for name, source in mode.updates.items()},
+        )
+
+    def as_map(self, x: Array) -> Array:
+        if self.layout == "tokens":  # The class token and its like come first.
+            height, width, _ = self.map_shape or ()
+            return x[:, -height * width :].reshape(len(x), height, width, -1)
+        return jnp.moveaxis(x, 1, -1) if self.layout == "channels_first" else x
+
+    def _with_map(self, x: Array, map: Array) -> Array:
+        if self.layout == "tokens":
+            tokens = map.reshape(len(x), -1, x.shape[-1])
+            return x.at[:, -tokens.shape[1] :].set(tokens)
+        return jnp.moveaxis(map, -1, 1) if self.layout == "channels_first" else map
+
+
+def sources(node: Node) -> list[str]:
+    """The names that a node reads."""
+    arguments = jax.tree.leaves([node.arguments, list(node.options.values())], lambda one: type(one) is dict)
+    return [one["of"] for one in arguments if isinstance(one, dict) and "of" in one]
+
+
+def _apply(node: Node, values: Mapping[str, Any], dtype: Any, draw: Callable[..., Array]) -> Any:
+    def read(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [read(one) for one in argument]
+        if not isinstance(argument, dict):
+            return argument
+        if "number" in argument:
+            return float(argument["number"])
+        value = values[argument["of"]]
+        is_real = hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+        return value.astype(dtype) if is_real and dtype is not None else value
+
+    first = [draw] if node.operation in RANDOM else []
+    options = {name: read(one) for name, one in node.options.items()}
+    return OPERATIONS[node.operation](*first, *read(node.arguments), **options)
+
+
+def _drawing(key: Array | None) -> Callable[..., Array]:
+    counter = itertools.count()
+
+    def draw(shape: tuple[int, ...]) -> Array:
+        if key is None:
+            return jnp.full(shape, STEADY_DRAW)
+        return jax.random.uniform(jax.random.fold_in(key, next(counter)), shape)
+
+    return draw
