@@ -90,7 +90,7 @@ class Loop:
         first_weights, encoder = self.start.of_fold(step, batches.fold, batches.training_rows)
         metadata = encoder.encode(self.examples.metadata)
         history, host_state, best = self._restore(
-            stored, step.initial_state(batches.fold, first_weights), batches
+            stored, step.initial_state(batches.fold, first_weights, batches.steps), batches
         )
 
         # To the fold's end, so that the next epoch's batches are ready when a validation ends.
