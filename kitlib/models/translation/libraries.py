@@ -43,7 +43,7 @@ def load(request: Request) -> Loaded:
     except Exception as error:  # Three libraries, the disk and the network.
         offline = "pass its folder as `weights`" if from_timm else f"use backbone='{TRANSFORMERS}<folder>'"
         raise KitError(
-            f"'{request.backbone}' could not be loaded ({type(error).__name__}: {str(error).strip()[:400]}).\n"
+            f"'{request.backbone}' could not be loaded ({type(error).__name__}: {str(error).strip()[:400]})\n"
             f"Check the name. With the internet off, attach the model as a dataset and {offline}."
         ) from error
 
