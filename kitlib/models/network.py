@@ -77,7 +77,8 @@ class Network:
     ) -> tuple[Any, Callable[[Any], Any]]:
         """These images' last feature maps, and the main logits as a function of them."""
         (maps, rest), head = self._around_the_last_map(images), self.head()
-        return maps, lambda maps: head(jax.tree.leaves([rest(maps), metadata]))[:, : self._task.outputs]
+        extra = [jax.numpy.asarray(one) for one in jax.tree.leaves(metadata)]
+        return maps, lambda maps: head([rest(maps), *extra])[:, : self._task.outputs]
 
     def _around_the_last_map(self, images: Any) -> tuple[Any, Callable[[Any], Any]]:
         if isinstance(last := self.backbone.layers[-1], Translated):

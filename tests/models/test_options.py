@@ -1,5 +1,6 @@
 """`pool`, `drop_path` and the blocks that `layer_decay` counts, in the built-in backbones."""
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from kitlib.config.blueprint import Blueprint
 from kitlib.models.backbones import built_in
 from kitlib.models.network import Network
 from kitlib.tasks.kinds import Multiclass
-from tests.support import LINEAR
+from tests.support import LINEAR, TINY
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,15 @@ def test_pools(pool, expected):
 def test_a_function_that_pools_takes_no_pool():
     with pytest.raises(kit.KitError, match="pools its own features"):
         Network(Blueprint(LINEAR.replace(pool="max"), Multiclass(("a", "b")), {}), "float32")
+
+
+def test_gradcams_head_takes_metadata():
+    network = Network(Blueprint(TINY, Multiclass(("a", "b")), {"site": 3, "age": 0}), "float32")
+    images = np.full((2, 16, 16, 3), 99, np.float32)
+    metadata = {"numbers": np.float32([[1, 0], [-2, 0]]), "categories": np.int32([[1], [2]])}
+    maps, rest = network.around_the_last_map(images, metadata)
+    expected = jax.jit(network.logits)({"image": images, **metadata})
+    np.testing.assert_allclose(jax.jit(rest)(maps), expected, atol=1e-5)
 
 
 @pytest.mark.slow
