@@ -70,7 +70,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "metric": "pauc",
     },
 }
-_CHOICES: dict[str, Sequence[str]] = {
+_CHOICES: dict[str, Sequence[str | None]] = {
     "pool": (None, "avg", "max", "gem"),
     "precision": ("auto", "float32", "bfloat16"),
     "optimizer": ("adam", "adamw", "sgd"),

@@ -36,7 +36,8 @@ class Backbone(ABC):
     def depths(self, model: keras.Model) -> dict[int, int]:
         """For the `id` of each variable, how many blocks lie above its own."""
         numbers: dict[str, int] = {}
-        levels, level = {}, 0
+        levels: dict[int, int] = {}
+        level = 0
         for block, variables in self.blocks(model):
             level = numbers.setdefault(block, len(numbers) + 1) if block else level
             levels |= dict.fromkeys(map(id, variables), level)

@@ -107,29 +107,30 @@ class Graph:
         for node in mode.nodes:
             try:
                 dtype = None
-                if of_images.intersection(sources(node)) and node.operation not in ("getitem", "sym_size"):
+                if of_images.intersection(sources(node)) and node.operation != "sym_size":
+                    of_images.add(node.name)
+                if node.name in of_images and node.operation != "getitem":
                     dtype = "float32" if node.in_a_norm or node.operation in PRECISE else images.dtype
                 values[node.name] = _apply(node, values, dtype, draw)
             except _SLIPS as error:
                 raise KitError(
                     f"The backbone's operation '{node.operation}' cannot be run in JAX: {error!r}."
                 ) from error
-            if of_images.intersection(sources(node)) and node.operation != "sym_size":
-                of_images.add(node.name)
             if node.name == mode.evidence and evidence is not None:
                 values[node.name] = self._with_map(values[node.name], evidence)
-        return Results(
-            values[mode.features].astype(images.dtype) if mode.features else None,
-            *(
-                self.as_map(values[name]).astype(images.dtype) if name else None
-                for name in (mode.map, mode.evidence)
-            ),
-            {name: values[source] for name, source in mode.updates.items()},
+        features, map, evidence = (
+            shaped(values[name].astype(images.dtype)) if name else None
+            for name, shaped in (
+                (mode.features, jnp.asarray),
+                (mode.map, self.as_map),
+                (mode.evidence, self.as_map),
+            )
         )
+        return Results(features, map, evidence, {name: values[new] for name, new in mode.updates.items()})
 
     def as_map(self, x: Array) -> Array:
-        if self.layout == "tokens":  # The class token and its like come first.
-            height, width, _ = self.map_shape or ()
+        if self.layout == "tokens" and self.map_shape:  # The class token and its like come first.
+            height, width, _ = self.map_shape
             return x[:, -height * width :].reshape(len(x), height, width, -1)
         return jnp.moveaxis(x, 1, -1) if self.layout == "channels_first" else x
 

@@ -197,7 +197,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "detach": lax.stop_gradient,
     "copy": lambda x, source, non_blocking=False: jnp.broadcast_to(source, x.shape).astype(x.dtype),
     "to_copy": lambda x, dtype=None: x.astype(dtype or x.dtype),
-    "arange": lambda *bounds, dtype=None: jnp.arange(*bounds, dtype=dtype),
+    "arange": jnp.arange,
     "empty": lambda size, dtype=None: jnp.zeros(size, dtype),
     "empty_permuted": lambda size, order, dtype=None: jnp.zeros(size, dtype),
     "full": lambda size, value, dtype=None: jnp.full(size, value, dtype),
