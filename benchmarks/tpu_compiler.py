@@ -17,12 +17,24 @@ from kitlib.runs.preflight import compiler
 TARGET = compiler.TARGETS["v5e-8"]
 SIZE, PER_CHIP = 256, 32
 B0 = kit.Config(backbone="efficientnet_b0", size=SIZE, batch_size=PER_CHIP)
+# Only the shapes matter, so no weights are fetched.
+VIT_S = B0.replace(backbone="timm:vit_small_patch16_224", weights=None, size=224)
 CONFIGS = {
     "b0": B0,
+    "timm_b0": B0.replace(backbone="timm:efficientnet_b0", weights=None, drop_path=0.2),
+    "vit_s": VIT_S,
+    "vit_s_remat": VIT_S.replace(remat=True),
+    "winner_2024_preset": kit.Config.preset("winner_2024", weights=None),
     "reference_preset": kit.Config.preset("reference"),
     "winner_preset": kit.Config.preset("winner"),
 }
 PLAIN_KERAS = {"bare_bfloat16": "mixed_bfloat16", "reference_float32": "float32"}
+RATIOS = [
+    ("bytes_accessed", "b0", "bare_bfloat16"),
+    ("bytes_accessed", "b0", "reference_float32"),
+    ("bytes_accessed", "timm_b0", "b0"),
+    ("temporaries", "vit_s_remat", "vit_s"),
+]
 SIIM_FOLD = 26_156  # The reference notebook's training rows in one fold, for the hours.
 
 
@@ -81,19 +93,23 @@ def compile_plain_keras(policy: str) -> dict:
 
 
 def main(names: list[str]) -> None:
-    accessed = {}
+    rows = {}
     for name in names or [*PLAIN_KERAS, *CONFIGS]:
         began = time.perf_counter()
         row = plain_row(PLAIN_KERAS[name]) if name in PLAIN_KERAS else kit_row(CONFIGS[name])
-        accessed[name] = row.get("bytes_accessed", float("nan"))
+        rows[name] = {
+            key: row.get(key) or float("nan") for key in ("memory", "temporaries", "bytes_accessed")
+        }
+        memory, temporaries, accessed = rows[name].values()
         print(
-            f"== {name}: fits={row['fits']}, {(row['memory'] or float('nan')) / compiler.GIB:.2f} GiB, "
-            f"{accessed[name] / 1e9:.2f} GB accessed, compiled in {time.perf_counter() - began:.0f} s",
+            f"== {name}: fits={row['fits']}, {memory / compiler.GIB:.2f} GiB with "
+            f"{temporaries / compiler.GIB:.2f} of temporaries, {accessed / 1e9:.2f} GB accessed, "
+            f"compiled in {time.perf_counter() - began:.0f} s",
             flush=True,
         )
-    for other in ("bare_bfloat16", "reference_float32"):
-        if {"b0", other} <= set(accessed):
-            print(f"bytes accessed, b0 / {other}: {accessed['b0'] / accessed[other]:.3f}")
+    for figure, one, other in RATIOS:
+        if {one, other} <= set(rows):
+            print(f"{figure}, {one} / {other}: {rows[one][figure] / rows[other][figure]:.3f}")
 
 
 if __name__ == "__main__":

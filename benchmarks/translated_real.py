@@ -55,9 +55,8 @@ def main(names: list[str]) -> None:
             [np.asarray(Image.open(file).convert("RGB").resize((side, side))) for file in files]
         )
         found, expected = through_the_kit(name, images), through_pytorch(name, images)
-        print(
-            f"{name} at {side} px: {np.abs(found - expected).max() / np.abs(expected).max():.0e} of the largest"
-        )
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        print(f"{name} at {side} px: {error:.0e} of the largest")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import platform
 import subprocess
 import sys
 import warnings
+from collections.abc import Mapping, Sequence
 from importlib import invalidate_caches, metadata
 from importlib.util import find_spec
 
@@ -24,15 +25,15 @@ PACKAGES = {
 }
 
 
-def install_what_is_missing() -> None:
+def install_what_is_missing(packages: Mapping[str, str], keeping: Sequence[str] = ()) -> None:
+    """`packages` is by module. pip must leave the packages in `keeping` at the versions that they have."""
     on_a_platform = os.environ.get("KAGGLE_KERNEL_RUN_TYPE") or os.environ.get("COLAB_RELEASE_TAG")
     if "ipykernel" not in sys.modules or (not on_a_platform and any(metadata.distributions(name="kitlib"))):
         return
-    if absent := [package for module, package in PACKAGES.items() if _missing(module)]:
+    if absent := [package for module, package in packages.items() if _missing(module)]:
         print("Installing", *absent)
-        pip = subprocess.run(
-            [sys.executable, "-m", "pip", "install", *absent], capture_output=True, text=True
-        )
+        command = [sys.executable, "-m", "pip", "install", *absent, *pinned(keeping)]
+        pip = subprocess.run(command, capture_output=True, text=True)
         invalidate_caches()
         if pip.returncode:  # Not an error yet: blending, for one, needs few of them.
             warnings.warn(
@@ -40,8 +41,13 @@ def install_what_is_missing() -> None:
             )
 
 
+def pinned(names: Sequence[str]) -> list[str]:
+    """Those that are installed, as requirements of their present versions."""
+    return sorted({f"{name}=={one.version}" for name in names for one in metadata.distributions(name=name)})
+
+
 def _missing(module: str) -> bool:
     return module not in sys.modules and getattr(find_spec(module), "origin", None) is None
 
 
-install_what_is_missing()
+install_what_is_missing(PACKAGES)

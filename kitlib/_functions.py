@@ -12,8 +12,8 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import PurePath
+from functools import cache, partial
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +22,7 @@ import pandas as pd
 
 from kitlib._errors import KitError
 
+_OWN_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent))
 _MUTATORS = ("append", "extend", "add", "update", "setdefault")
 # For each setting that takes a function: the numbers of arguments that it may take, and its form.
 _FORMS = {
@@ -190,9 +191,16 @@ def _without_names(settings: Any) -> Any:
     return list(map(_without_names, settings)) if isinstance(settings, list | tuple) else settings
 
 
+@cache
 def _from_a_library(file: str | None) -> bool:
-    installed = file is None or "-packages" in file or file.startswith("<frozen")
-    return installed or str(file).startswith((sysconfig.get_path("stdlib"), str(PurePath(__file__).parent)))
+    if file is None or "-packages" in file or file.startswith(("<frozen", *_OWN_FOLDERS)):
+        return True
+    # After `pip install --target`, only pip's own list tells a library from the user's files beside it.
+    return any(
+        f"{Path(file).relative_to(folder).as_posix()}," in record.read_text(encoding="utf-8")
+        for folder in set(map(Path, sys.path)).intersection(Path(file).parents)
+        for record in folder.glob("*.dist-info/RECORD")
+    )
 
 
 def _parts(code: CodeType) -> Iterator[CodeType]:

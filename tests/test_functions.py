@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module, invalidate_caches
 
 import numpy as np
 import pytest
@@ -110,3 +111,20 @@ def test_functions_without_source_and_those_of_libraries():
     assert function_digest(eval("lambda x: x + 1")) != function_digest(eval("lambda x: x + 2"))
     assert function_digest(partial(np.clip, a_min=0)) != function_digest(partial(np.clip, a_min=1))
     assert function_digest(np.sum) != function_digest(np.mean)
+
+
+def test_a_library_in_a_target_folder_is_known_by_name_and_the_users_file_beside_it_is_not(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "theirs-1.0.dist-info").mkdir()
+    (tmp_path / "theirs-1.0.dist-info/RECORD").write_text("theirs.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    noticed = {}
+    for name in ("theirs", "mine"):
+        (tmp_path / f"{name}.py").write_text("GAIN = 1\ndef function(x):\n    return GAIN * x\n")
+        invalidate_caches()
+        before = function_digest((module := import_module(name)).function)
+        module.GAIN = 2
+        noticed[name] = function_digest(module.function) != before
+        del sys.modules[name]
+    assert noticed == {"theirs": False, "mine": True}

@@ -91,7 +91,7 @@ def test_the_git_url_is_installed_without_touching_the_platforms_libraries(site,
 
 def test_without_any_source_it_names_the_choices_and_never_asks_pypi(site):
     output, commands = run_cell(site)
-    assert "kitlib was not found. Attach it as a Kaggle dataset, set KITLIB_GIT_URL" in output
+    assert "kitlib was not found. Attach it as a Kaggle dataset, or set KITLIB_GIT_URL" in output
     assert commands == []
 
 

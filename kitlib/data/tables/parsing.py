@@ -94,7 +94,7 @@ def read_numbered(
         frame[position] = as_text(frame[position])
     others = {position: f"'{path}', column {names[position]!r}" for position in frame if position not in text}
     decimal = _read_numbers(frame, others, path, rows, None if workbook else header.delimiter)
-    for position in text:  # A regression's target is among these.
+    for position in text:
         if decimal == "," and names[position] != text_columns[0] and decimal_marks(frame[position]) == ",.":
             _warn_of_points(frame[position], f"'{path}', column {names[position]!r}")
     return _named(frame, names, f"'{path}'")

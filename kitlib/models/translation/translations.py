@@ -12,24 +12,28 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kitlib._errors import KitError
+from kitlib._bootstrap import install_what_is_missing, pinned
+from kitlib._errors import KitError, some
 from kitlib._files import PACKAGE
 from kitlib._functions import function_digest
 from kitlib.config.catalog import TRANSFORMERS
 from kitlib.hardware.hosts import say
 from kitlib.models.translation.exchange import Request, Translation
 
-_LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+_TORCH = ("torch", "torchvision")  # A platform's own builds, which an install must not replace.
+_LIBRARIES = (*_TORCH, "timm", "transformers")
 _ANNOUNCEMENT = "Translating {} from PyTorch, and checking it. This is done once, and can take minutes."
 
 
 def of_name(request: Request) -> Translation:
     """A child process exports it, so this one never loads PyTorch."""
     library = request.backbone.partition(":")[0]
-    if missing := [name for name in ("torch", library) if not importlib.util.find_spec(name)]:
+    needed = dict.fromkeys(("torch", "torchvision", library))
+    install_what_is_missing({name: name for name in needed}, keeping=_TORCH)
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise KitError(
-            f"backbone={request.backbone!r} needs {' and '.join(missing)}, to be translated. Install that "
-            f"with: pip install timm{' transformers' * (library != 'timm')}"
+            f"backbone={request.backbone!r} needs {some(missing)}, to be translated. Install that with: "
+            f"pip install {' '.join([*missing, *pinned(_TORCH)])}"
         )
     folder = request.backbone.removeprefix(TRANSFORMERS) if library != "timm" else None
     folder = os.path.dirname(request.file) if request.file else folder

@@ -154,8 +154,10 @@ def preflight(
     if not (prediction and prediction["fits"] and memory <= chip.memory):
         smaller = smaller_batch(config.batch_size, memory, figures["state"], chip.memory)
         return replace(report, fits=False, batch_size_to_try=smaller)
-    seconds = steps * _least_seconds(training, chip) + calls * _least_seconds(prediction, chip)
-    speed = plans[0].size / _least_seconds(training, chip)
+    a_step, a_call = (
+        chip.least_seconds(one["flops"], one["bytes_accessed"]) for one in (training, prediction)
+    )
+    seconds, speed = steps * a_step + calls * a_call, plans[0].size / a_step
     supply = _host_speed(config, examples, chip)
     return replace(
         report, fits=True, hours=seconds / 3600, images_per_second=speed, host_images_per_second=supply
@@ -195,10 +197,6 @@ def smaller_batch(batch_size: int, needed: int | None, fixed: int, limit: int) -
 
 def _in_words(memory: int) -> str:
     return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
-
-
-def _least_seconds(step: dict[str, Any], chip: Target) -> float:
-    return max(step["flops"] / chip.flops_per_second, step["bytes_accessed"] / chip.bytes_per_second)
 
 
 def _job(config: Config, examples: Examples, target: str, cores_per_replica: int) -> bytes:

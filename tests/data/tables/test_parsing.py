@@ -259,8 +259,8 @@ def test_the_other_columns_settle_what_a_mark_before_three_digits_means(saved):
     assert read_frame(saved("id,a\nx,1.250\ny,980\n"))["a"].tolist() == [1.25, 980]
     with pytest.warns(KitWarning, match=r"'1\.250' is read as a decimal one, but may mark thousands"):
         assert read_frame(saved("id;a\nx;1.250\ny;980\n"))["a"].tolist() == [1.25, 980]
-    with pytest.warns(KitWarning, match="column 'a'.*may mark thousands"):
-        read_table(saved("id;a;b\nx;1.250;2,5\ny;980;3\n"), "id", "a", task="regression")
+    table = read_table(saved("id;a;b\nx;1.250;2,5\ny;980;3\n"), "id", "a", task="regression")
+    assert table.frame["a"].tolist() == [1250, 980]
     sheet = as_xlsx(pd.DataFrame({"id": ["x"], "a": [1.125], "b": ["2,5"]}))
     assert read_frame(saved(sheet)).loc[0].tolist() == ["x", 1.125, 2.5]
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -32,8 +33,22 @@ def scaled(mean, deviation):
 
 def test_without_pytorch_the_error_gives_the_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(kit.KitError, match=r"needs torch and timm.*pip install timm"):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    with pytest.raises(kit.KitError, match=r"needs torch, .*timm.*pip install torch torchvision timm"):
         backbone_of(kit.Config(backbone="timm:resnet18", weights=None))
+
+
+def test_a_notebook_on_colab_installs_timm_and_keeps_its_own_torch(monkeypatch):
+    version, commands = pytest.importorskip("torch").__version__.partition("+")[0], []
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr("kitlib._bootstrap._missing", lambda module: module == "timm")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "timm")
+    done = subprocess.CompletedProcess([], 0)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(" ".join(command)) or done)
+    with pytest.raises(kit.KitError, match=f"pip install timm torch=={version}"):
+        backbone_of(kit.Config(backbone="timm:resnet18", weights=None))
+    assert len(commands) == 1 and f"-m pip install timm torch=={version}" in commands[0]
 
 
 @pytest.mark.slow
