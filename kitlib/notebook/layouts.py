@@ -24,6 +24,7 @@ _IMAGES = (
     "jpeg/{0}",  # First, because SIIM's own train/ and test/ hold DICOM files.
     *("{0}-image.hdf5", "{0}_images", "{0}", "images/{0}", "{0}.zip", "images"),
 )
+_RECORDS_FOLDER = "tfrecords"
 _FILES = {
     "train": [name.format("train") for name in _TABLES],
     "test": [name.format("test") for name in _TABLES],
@@ -121,7 +122,9 @@ def record_files(folder: Path, part: str) -> list[Path]:
 
     A validation set joins the training set, since the kit makes folds of its own.
     """
-    names = ("train", "val") if part == "train" else (part,)
+    names: tuple[str, ...] = ("train", "val") if part == "train" else (part,)
+    if not folder.name.startswith(_RECORDS_FOLDER):  # Elsewhere those hold images, too many to list.
+        names = ()
     named = [one for one in entries(folder) if re.fullmatch(rf"(\w+_)?{part}\d*(-\d+)?\.tfrec", one.name)]
     inside = (entries(folder / name) for name in names)
     return named or [one for listed in inside for one in listed if one.suffix == ".tfrec"]
@@ -129,7 +132,7 @@ def record_files(folder: Path, part: str) -> list[Path]:
 
 def record_places(folder: Path) -> list[Path]:
     """The folder, and those in it such as Flowers' tfrecords-jpeg-192x192, the smallest first."""
-    return [folder, *(one for one in subfolders(folder) if one.name.startswith("tfrecords-"))]
+    return [folder, *(one for one in subfolders(folder) if one.name.startswith(_RECORDS_FOLDER))]
 
 
 def holds_data(inputs: Sequence[Path]) -> bool:

@@ -1,7 +1,10 @@
 """For people who write their own `model.fit`."""
 
+import atexit
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -117,10 +120,22 @@ def _as_dataset(
     types = [tf.uint8, *[tf.float32] * (len(shapes) - 1)]
     signature = tuple(tf.TensorSpec((size, *shape), kind) for shape, kind in zip(shapes, types, strict=True))
     options = tf.data.Options()
-    # The kit's threads work ahead already. A thread of TensorFlow's that calls Python can hang the exit.
+    # The kit's threads work ahead already.
     options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    _end_iterators_at_exit()
     batches = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
     return batches.apply(tf.data.experimental.assert_cardinality(count)).with_options(options)
+
+
+@cache
+def _end_iterators_at_exit() -> None:
+    """An iterator waits for its threads as it goes, and one that enters a closing Python never returns."""
+
+    @atexit.register
+    def end_them() -> None:
+        live = set(tensorflow().data.Iterator.__subclasses__())
+        for iterator in [one for one in gc.get_objects() if type(one) in live]:
+            vars(iterator).clear()  # TensorFlow has no close().
 
 
 def predict(

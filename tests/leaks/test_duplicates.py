@@ -133,7 +133,7 @@ def test_a_single_picture(write):
     assert kit.audit(write({"a": picture(0)})).ok
 
 
-def test_an_unreadable_record_is_named(tmp_path):
+def test_an_unreadable_record_is_named(tmp_path, monkeypatch):
     import tensorflow as tf
 
     good = io.BytesIO()
@@ -144,6 +144,7 @@ def test_an_unreadable_record_is_named(tmp_path):
             example.features.feature["image_name"].bytes_list.value.append(id)
             example.features.feature["image"].bytes_list.value.append(image)
             writer.write(example.SerializeToString())
+    monkeypatch.setattr("kitlib.data.records.foreign._shape", lambda *_: (16, 16))  # Or it would not open.
     with pytest.raises(kit.KitError, match=r"image of cut in .*test00-2\.tfrec"):
         kit.audit(kit.open_records(tmp_path))
 

@@ -139,7 +139,7 @@ def test_04_ends_without_an_exception_when_no_run_is_complete(save_version, data
 
 def test_03_resumes_an_attached_output_and_ends_with_a_submission(whole, data):
     assert "Fold 1: steps_per_epoch" in whole.text and "Fold 0: steps_per_epoch" not in whole.text
-    assert whole.pictures == 9
+    assert whole.pictures == 8
     assert "steps_per_epoch = 30 // 16 = 1" in whole.text and "made 1 update" in whole.text
     submission = check_submission(whole.submission, data[0] / "sample_submission.csv")
     stored = kit.load_run(whole.output / "siim-isic-2020/runs/baseline").test.set_index("image_name")["pred"]
@@ -188,7 +188,8 @@ def test_03_trains_with_the_users_model_augmentation_and_schedule(save_version, 
     settings = {**TRAINING, "FOLDS": [0], "SWITCH_ON": ["backbone", "augment", "schedule"]}
     own = save_version("03_train_kfold", {SIIM: data[0], "records": records.output}, settings)
     run = kit.load_run(own.output / "siim-isic-2020/runs/baseline")
-    assert all(f"{name}=my_{name}" in repr(run.config) for name in settings["SWITCH_ON"])
+    for switched_on in ("backbone=my_backbone", "function=shift_hue", "schedule=my_schedule"):
+        assert switched_on in repr(run.config)
     assert "your own schedule" in own.text and run.oof["pred"].nunique() > 1
 
 

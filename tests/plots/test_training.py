@@ -52,12 +52,15 @@ def test_the_schedule_is_the_one_that_the_optimizer_followed(train, half):
 
 
 @pytest.mark.slow
-def test_history_draws_a_run_that_is_not_complete(half):
+def test_history_draws_a_run_that_is_not_complete(half, monkeypatch):
     figure = kit.plots.history(half)
     for axis, column in zip(figure.axes, ["loss", "val_loss", "val_score", "learning_rate"], strict=True):
         (line,) = axis.lines
         assert list(line.get_ydata()) == half.history[column].tolist()
-    assert figure.get_suptitle() == "half: not complete"
+    assert figure.get_suptitle() == "half"  # It did all that it was asked.
+    with monkeypatch.context() as patch:
+        patch.setattr(type(half), "folds_left", [0, 1])
+        assert kit.plots.history(half).get_suptitle() == "half: not complete"
 
     unstarted = copy.copy(half)
     unstarted.history = half.history[:0]

@@ -119,9 +119,10 @@ def test_parts_merge_into_the_whole(go, unbroken, fit, noisy, test, tmp_path):
     with pytest.raises(kit.KitError, match=r"some of these: \[0, 1\]"):
         go(folds=[2])
     listed = kit.list_runs(tmp_path).set_index("run")
-    assert listed["score"].dropna().to_dict() == {"merged": unbroken.score}
+    assert listed.index[0] == "merged" and listed["score"].notna().all()
+    assert listed["score"]["merged"] == unbroken.score
     assert listed["batch_size"].to_dict() == {"merged": 1, "part0": 1, "part1": 1, "larger": 2}
-    assert "epochs" not in listed and "not complete" in listed["note"]["part0"]
+    assert "epochs" not in listed and "1 fold(s) left" in listed["note"]["part0"]
 
 
 def test_a_changed_run_is_refused_with_the_difference(unbroken, noisy, train, test, simulate):
@@ -194,4 +195,4 @@ def test_ten_kills_change_no_byte_and_a_resumed_run_does_not_compile_again(tmp_p
     assert sum(attempt["half_written"] for attempt in attempts) >= 3
     assert len({attempt["epochs"] for attempt in attempts}) >= 6
     assert (tmp_path / "killed/oof.csv").read_bytes() == (tmp_path / "unbroken/oof.csv").read_bytes()
-    assert lines.count("compiled training_step") == 2  # The unbroken run, and the first attempt.
+    assert lines.count("compiled training_step") == 1  # By the unbroken run, which lies beside the other.

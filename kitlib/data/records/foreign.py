@@ -25,7 +25,6 @@ _EXTENSION = re.compile(r"\.tfrec(ords?)?|\.gz$", re.IGNORECASE)
 _IMAGES = ("image", "image/encoded", "image_raw", "img")
 IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/filename", "filename")
 TARGETS = ("target", "class", "label", "image/class/label", "labels")
-_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _BLOCK = 2**16
 
@@ -171,7 +170,7 @@ def id_by_position(file: Path, number: int) -> str:
 
 
 def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
-    """Refuses now what would stop the training later. Only an image that looks unusual is decoded."""
+    """Refuses now what would stop the training later."""
     where, remedy = f"'{file}', record {number + 1}", "Write new records from the images with write_records."
     try:
         image = Image.open(io.BytesIO(data))
@@ -183,15 +182,14 @@ def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
         ) from error
     if image is None or image.width * image.height > limits.MAX_PIXELS:
         raise KitError(f"{where} holds an image over the limit of {limits.MAX_PIXELS:,} pixels. {remedy}")
-    if number == 0 or image.format not in _ENDS or not data.endswith(_ENDS[str(image.format)]):
-        tf = tensorflow()
-        try:
-            trains = tf.io.decode_jpeg(data, channels=3).shape == (image.height, image.width, 3)
-        except tf.errors.OpError:
-            trains = False
-        if not trains:
-            what = f"a damaged {image.format}" if image.format in _ENDS else f"a {image.format} image"
-            raise KitError(f"{where} holds {what}, and training reads whole JPEG and PNG files. {remedy}")
+    tf = tensorflow()
+    try:  # At an eighth of the size, which meets all of a JPEG's bytes in a fraction of the time.
+        tf.io.decode_jpeg(data, channels=3, ratio=8)
+    except tf.errors.OpError as error:
+        what = f"a damaged {image.format}" if image.format in ("JPEG", "PNG") else f"a {image.format} image"
+        raise KitError(
+            f"{where} holds {what}, and training reads whole JPEG and PNG files. {remedy}"
+        ) from error
     return image.height, image.width
 
 

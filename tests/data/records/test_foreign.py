@@ -216,6 +216,10 @@ def test_a_record_over_the_limit_is_refused(compression, tmp_path, monkeypatch):
             [*melanoma([0]), *melanoma([1], image=numbered(1, "JPEG", 200)[:-200])],
             "record 2 holds a damaged JPEG",
         ),
+        (  # Its Huffman table is spoilt, though its header and its end are sound.
+            melanoma([0]) + melanoma([1], image=re.sub(b"(\xff\xc4...).", b"\\1\xff", numbered(1, "JPEG"))),
+            "record 2 holds a damaged JPEG",
+        ),
     ],
 )
 def test_records_without_image_files_are_refused(rows, message, tmp_path):
