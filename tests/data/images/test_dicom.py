@@ -1,6 +1,7 @@
 """Grey DICOM against the formulas of PS3.3 C.11, written here without pydicom's functions."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,6 +136,13 @@ SOUND = {
 @pytest.mark.parametrize("kind", SOUND)
 def test_sound_files_are_read(kind):
     np.testing.assert_allclose(grey(SOUND[kind]()), RAMP / 4095 * 255, atol=0.501)
+
+
+def test_jpeg_ls_gives_the_pixels_of_the_uncompressed_file():
+    pytest.importorskip("libjpeg")
+    folder = Path(pydicom.__file__).parent / "data/test_files"  # These two come with the package.
+    packed, plain = (grey((folder / f"MR_small{end}.dcm").read_bytes()) for end in ("_jpeg_ls_lossless", ""))
+    assert plain.std() > 10 and (packed == plain).all()
 
 
 def test_a_missing_decoder_gets_its_install_command(monkeypatch):
