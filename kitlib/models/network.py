@@ -85,15 +85,20 @@ class Network:
             return last.around_the_evidence(self.backbone.get_layer("scaling")(images))
         if len(self._backbone_output.shape) == 4:
             return jax.jit(self.backbone)(images), lambda maps: maps
-        maps = [
-            layer.output for layer in self.backbone.layers if len(getattr(layer.output, "shape", ())) == 4
-        ]
-        if not maps or maps[-1] is self.backbone.inputs[0]:
+        outputs = []
+
+        def noting(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
+            outputs.append(layer(*arguments, **options))
+            return outputs[-1]
+
+        # Traced anew, because a layer's own `.output` can belong to an earlier build of the model.
+        whole = keras.Model(self.backbone.inputs[0], self.backbone.outputs[0])
+        whole = keras.models.clone_model(whole, clone_function=lambda layer: layer, call_function=noting)
+        if not (maps := [one for one in outputs if len(getattr(one, "shape", ())) == 4]):
             raise KitError(
                 "This backbone shows no feature map. Let its function return one that is not pooled."
             )
-        front = keras.Model(self.backbone.inputs[0], maps[-1])
-        return jax.jit(front)(images), keras.Model(maps[-1], self.backbone.outputs[0])
+        return jax.jit(keras.Model(whole.input, maps[-1]))(images), keras.Model(maps[-1], whole.output)
 
     def check_fit(self, arrays: Sequence[np.ndarray], source: object) -> None:
         if [array.shape for array in arrays] != [tuple(weight.shape) for weight in self.logits.weights]:

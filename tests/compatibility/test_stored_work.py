@@ -5,6 +5,8 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
+from packaging.version import Version
 
 import kitlib as kit
 from tests.compatibility.released import CONFIGS, RELEASE, records
@@ -66,7 +68,11 @@ def test_a_blend_that_holds_a_stack_predicts_again(stored):
     assert blend.weights["stack"] > 0
     check(blend.oof, "blend_oof", 1e-12)
     check(blend.test, "blend_test", 1e-12)
-    check(blend.predict(records(stored)[1]), "blend_test")
+    if Version(sklearn.__version__).release < (1, 10):
+        check(blend.predict(records(stored)[1]), "blend_test")
+    else:  # Trees are fitted again from what is stored, and this version grows others.
+        with pytest.warns(kit.KitWarning, match="scikit-learn"):
+            assert blend.predict(records(stored)[1])["pred"].corr(blend.test["pred"]) > 0.9
 
 
 def test_a_config_opens():

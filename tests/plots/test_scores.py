@@ -141,7 +141,9 @@ def test_numbers_are_plotted_against_the_truth_and_their_worst_are_shown(task, r
     run = FakeRun("a", task=task)
     y, pred = run.oof[run.table.target], run.oof.pred
     x, drawn = plots.predicted(run).axes[0].collections[0].get_offsets().T
-    assert drawn.tolist() == pred.tolist() and np.abs(x - y).max() <= (0.2 if task == "ordinal" else 1e-5)
+    assert drawn.tolist() == pred.tolist() and np.abs(np.array(x) - y).max() <= (
+        0.2 if task == "ordinal" else 1e-5
+    )
     worst = (y - pred)[:60].abs().idxmax()
     assert plots.mistakes(run, records, count=1).axes[0].get_title().startswith(run.oof.image[worst])
     assert "(lower is better)" in plots.fold_scores(run, metric="mae").axes[0].get_xlabel()
