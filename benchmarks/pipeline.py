@@ -4,7 +4,9 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
 from itertools import chain, islice
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -79,15 +81,26 @@ def training(records: kit.Records, size: int) -> None:
         )
 
 
+class InSeries(Executor):
+    def submit(self, task: Callable[..., object], /, *arguments: object) -> Future:
+        (done := Future()).set_result(task(*arguments))
+        return done
+
+
 def fixed_cost(records: kit.Records, placement: Placement) -> None:
-    """The CPU time of all threads together, so the part in series or under Python's lock is less."""
+    """With all tasks done by one thread, its time is at least the part in series or under Python's lock."""
     config = kit.Config(backbone="tiny", size=16)
 
-    def stream() -> Iterable[object]:
-        return map(placement.split, main_path(records, config, EPOCHS))
+    def microseconds(clock: Callable[[], float], cache: bool = True) -> str:
+        def stream() -> Iterable[object]:
+            return map(placement.split, main_path(records, config, EPOCHS, cache))
 
-    seconds = statistics.median(seconds_an_image(stream, time.process_time) for _ in range(ROUNDS))
-    print(f"16 px: {seconds * 1e6:.1f} µs of CPU time an image, up to the arrays on {REPLICAS} devices")
+        return f"{1e6 * statistics.median(seconds_an_image(stream, clock) for _ in range(ROUNDS)):.1f} µs"
+
+    print(f"16 px, up to the devices: {microseconds(time.process_time)} of CPU time an image, in all threads")
+    with mock.patch("kitlib.inputs.pipeline._pool", InSeries):
+        cached, fresh = (microseconds(time.thread_time, cache) for cache in (True, False))
+    print(f"16 px, in series: at most {cached}, or {fresh} where the images do not fit in memory")
 
 
 def views(records: kit.Records, size: int, placement: Placement) -> None:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from benchmarks import ROOT, WORK
 
 RELEASE = "ae2f6aa"
 STEP, PREDICTION = 0.025, 0.025 / 3  # A pass forward is a third of a step.
+BYTES_A_SECOND = 4e9  # Between the host and a chip. A CPU device shares the host's memory, and would be free.
 BATCH, STEPS, EPOCHS = 64, 100, 6
 
 
@@ -51,6 +53,18 @@ class Pending:
         return self.value
 
 
+def transferring(function: Callable[..., Any]) -> Callable[..., Any]:
+    import jax
+
+    def slowed(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        if (size := sum(np.size(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(result))) > 2**20:
+            time.sleep(size / BYTES_A_SECOND)
+        return result
+
+    return slowed
+
+
 def as_large_as_b6(size: int) -> Any:
     import keras
 
@@ -72,6 +86,9 @@ def busy(folder: Path) -> str:
 
     train, chips = records(folder, BATCH * STEPS * 5 // 4), Chips()
     jax.stages.Compiled.__call__ = lambda _, *arguments: chips.call(*arguments)
+    jax.device_get, jax.make_array_from_callback = map(
+        transferring, (jax.device_get, jax.make_array_from_callback)
+    )
     config = kit.Config(backbone=as_large_as_b6, size=64, batch_size=BATCH, epochs=EPOCHS)
     kit.cross_validate(config, train, out=folder / "run")
     whole = time.perf_counter() - chips.calls[0][1]
@@ -83,11 +100,9 @@ def busy(folder: Path) -> str:
         - sum(end - start for _, start, end in chips.calls if before[2] <= start < after[1])
         for before, after in zip(steps[STEPS - 1 :: STEPS], steps[STEPS::STEPS], strict=False)
     ]
-    state, began = np.ones(3 * 6400**2, np.float32), time.perf_counter()
-    state.copy()
     return (
         f"busy {share:.1%} of {whole:.0f} s; between epochs they wait {statistics.median(waits):.2f} s, and "
-        f"a copy of the state takes {time.perf_counter() - began:.2f} s"
+        f"a copy of the state takes {3 * 6400**2 * 4 / BYTES_A_SECOND:.2f} s"
     )
 
 

@@ -39,10 +39,14 @@ def compilation_cache_in(folder: Path) -> Iterator[None]:
         yield
         return
     # XLA's own caches would put the folder's path into every key.
-    settings = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_enable_xla_caches": "none"}
+    settings: dict[str, object] = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_enable_xla_caches": "none",
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
     before = {name: jax.config.values[name] for name in settings}
 
-    def apply(values: dict[str, str]) -> None:
+    def apply(values: dict[str, object]) -> None:
         for name, value in values.items():
             jax.config.update(name, value)
         compilation_cache.reset_cache()
@@ -68,7 +72,10 @@ def _is_ours(folder: Path) -> bool:
 def _prune(folder: Path) -> None:
     """Drop the oldest entries, and any that is not whole: JAX would fail to read it, and never replace it."""
     with suppress(OSError):  # Another run may be doing the same.
-        for age, entry in enumerate(sorted(folder.glob("jit_*-cache"), key=lambda one: -one.stat().st_mtime)):
+        entries = sorted(
+            folder.glob("jit_*-cache"), key=lambda one: ("_step" in one.name, one.stat().st_mtime)
+        )
+        for age, entry in enumerate(reversed(entries)):
             size = _size_file(entry)
             if (
                 age >= _ON_DISK

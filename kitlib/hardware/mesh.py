@@ -25,11 +25,8 @@ class Placement:
         return slice(start, start + share)
 
     def replicate(self, arrays: Any) -> Any:
-        # A CPU device can alias NumPy's memory, and the step overwrites its state.
-        own = np.array if self.hardware.accelerator == "cpu" else np.asarray
-
         def place(array: np.ndarray) -> jax.Array:
-            return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: own(array))
+            return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: np.asarray(array))
 
         return jax.tree.map(place, arrays)
 
@@ -41,6 +38,5 @@ class Placement:
 
 
 def to_host(replicated: Any) -> Any:
-    """A copy that outlives the devices' arrays. All transfers start before the first is waited for."""
-    local = jax.tree.map(lambda array: array.addressable_data(0), replicated)
-    return jax.tree.map(np.array, jax.device_get(local))
+    """Read-only arrays that outlive the devices' own. All transfers start before the first is waited for."""
+    return jax.device_get(jax.tree.map(lambda array: array.addressable_data(0), replicated))

@@ -6,6 +6,7 @@ resuming, and folds that never touch each other's images. `own` is this host's r
 
 import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -30,9 +31,9 @@ INPUT_REMEDY = (
 )
 _PIXELS_A_TASK, _IMAGES_A_TASK = 1_200_000, 32
 _BYTES_AHEAD = 2**28
-SECONDS_IN_SERIES = (
-    25e-6  # At most this of an image's time is under Python's lock, which more cores do not shorten.
-)
+_ALIGNMENT = 64  # JAX and TensorFlow copy an array that is not aligned so.
+# At most this of an image's time is under Python's lock, which more cores do not shorten.
+SECONDS_IN_SERIES = 25e-6
 
 
 def training_batches(
@@ -112,6 +113,7 @@ def in_parallel(
     check_room(count, shape)
     parts, ahead = share_out(machine.cores(), count, shape)
     pending: deque[tuple[np.ndarray, list[Future[None]]]] = deque()
+    spare: list[np.ndarray] = []
 
     def finished() -> np.ndarray:
         for task in pending[0][1]:
@@ -120,7 +122,7 @@ def in_parallel(
 
     try:
         for fill in fills:
-            out = np.empty((count, *shape, 3), np.uint8)
+            out = _recycled(spare, (count, *shape, 3))
             pending.append((out, [_pool().submit(fill, out[part], part) for part in parts]))
             if len(pending) > ahead:
                 yield finished()
@@ -128,6 +130,14 @@ def in_parallel(
             yield finished()
     finally:
         wait([task for _, tasks in pending for task in tasks if not task.cancel()])
+
+
+def _recycled(spare: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Its memory joins `spare` when its last view is gone. Touching new pages costs more than the warp."""
+    memory = spare.pop() if spare else np.empty(math.prod(shape) + _ALIGNMENT, np.uint8)
+    lent = np.frombuffer(memory.data, np.uint8, math.prod(shape), -memory.ctypes.data % _ALIGNMENT)
+    weakref.finalize(lent, spare.append, memory)
+    return lent.reshape(shape)
 
 
 def check_room(count: int, shape: tuple[int, int]) -> None:

@@ -136,6 +136,7 @@ class Pixels:
 
     def __init__(self, images: Images, shape: tuple[int, int], keep: int = 0) -> None:
         self._tf, self.images, self.shape = tensorflow(), images, (*shape, 3)
+        self._decoder = _decoder(self.shape)
         room = int(CACHE_SHARE * available_memory()) // math.prod(self.shape) if keep else 0
         self.cached = min(keep, room)
         self._cache = np.empty((self.cached, *self.shape), np.uint8)  # It takes memory only as it fills.
@@ -145,25 +146,27 @@ class Pixels:
         """The pictures of these rows, which must not be changed. Any thread may call it."""
         found = {row: self._kept.get(row) for row in rows.tolist()}  # Padding repeats a row.
         if missing := [row for row, image in found.items() if image is None]:
-            for row, data in zip(missing, self.images.read(np.array(missing)), strict=True):
-                found[row] = image = self.decode(row, data)
+            for row, image in zip(
+                missing, self.decode(missing, self.images.read(np.array(missing))), strict=True
+            ):
+                found[row] = image
                 if row < self.cached:
                     self._cache[row] = image
                     self._kept[row] = self._cache[row]
         return [found[row] for row in rows.tolist()]  # type: ignore[misc]
 
-    def decode(self, row: int, data: bytes) -> np.ndarray:
-        try:  # It takes PNG too. Another library's decoder would give a stored run slightly other pixels.
-            image = self._tf.io.decode_jpeg(data, channels=3)
+    def decode(self, rows: Sequence[int], encoded: Sequence[bytes]) -> np.ndarray:
+        try:
+            return np.asarray(memoryview(self._decoder(self._tf.constant(encoded))))
         except self._tf.errors.OpError:
+            if len(rows) > 1:  # One by one, to name the culprit.
+                return np.concatenate(
+                    [self.decode([row], [data]) for row, data in zip(rows, encoded, strict=True)]
+                )
             raise KitError(
-                f"The image {self.images.describe(row)} is not a whole JPEG or PNG. "
+                f"The image {self.images.describe(rows[0])} is not a whole JPEG or PNG. "
                 "Write or download the records again, or leave that id out of the table."
             ) from None
-        pixels = np.asarray(memoryview(image))
-        return (
-            pixels if pixels.shape == self.shape else np.asarray(memoryview(_resizer(self.shape[:2])(image)))
-        )
 
 
 def record_pixels(sets: Sequence[Records], config: Config, *, cache: bool = True) -> Pixels:
@@ -171,12 +174,21 @@ def record_pixels(sets: Sequence[Records], config: Config, *, cache: bool = True
 
 
 @cache
-def _resizer(shape: tuple[int, int]) -> Callable[[Any], Any]:
+def _decoder(shape: tuple[int, int, int]) -> Callable[[Any], Any]:
+    """For many images in one call, during which Python's lock is free."""
     tf = tensorflow()
 
     def resized(image: Any) -> Any:
-        return tf.saturate_cast(tf.round(tf.image.resize(image, shape, antialias=True)), tf.uint8)
+        return tf.saturate_cast(tf.round(tf.image.resize(image, shape[:2], antialias=True)), tf.uint8)
 
-    return tf.function(resized, autograph=False).get_concrete_function(
-        tf.TensorSpec((None, None, 3), tf.uint8)
-    )
+    def one(data: Any) -> Any:
+        # It takes PNG too. Another library's decoder would give a stored run slightly other pixels.
+        image = tf.io.decode_jpeg(data, channels=3)
+        return tf.cond(tf.reduce_all(tf.shape(image) == shape), lambda: image, lambda: resized(image))
+
+    def many(encoded: Any) -> Any:
+        return tf.map_fn(
+            one, encoded, parallel_iterations=1, fn_output_signature=tf.TensorSpec(shape, tf.uint8)
+        )
+
+    return tf.function(many, autograph=False).get_concrete_function(tf.TensorSpec((None,), tf.string))

@@ -8,6 +8,7 @@ import pytest
 import kitlib as kit
 from kitlib.hardware import devices as hardware
 from kitlib.hardware import machine
+from kitlib.hardware.mesh import Placement, to_host
 
 
 @pytest.fixture(autouse=True)
@@ -146,3 +147,14 @@ def test_memory_and_cores_keep_within_every_container_around_the_process(tmp_pat
 
 def test_numpy_integers_are_whole_numbers(simulate):
     assert simulate(np.int64(8), cores_per_replica=np.int32(2)).replicas == 4
+
+
+def test_a_step_that_overwrites_its_state_leaves_the_hosts_arrays_alone(simulate):
+    """A CPU device shares aligned memory with the host, and the checkpoint is written from it."""
+    import jax
+
+    placement, memory = Placement(simulate(2)), np.zeros(4064, np.uint8)
+    first = np.ndarray(1000, np.float32, memory, -memory.ctypes.data % 64)
+    step = jax.jit(lambda state: state + 1, donate_argnums=0)
+    saved = to_host(state := step(placement.replicate(first)))
+    assert to_host(step(step(state)))[0] == 3 and (saved == 1).all() and not first.any()

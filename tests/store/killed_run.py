@@ -40,7 +40,6 @@ def attempt(records, out, where, count):
         return original(backend, module, *arguments, **options)
 
     compiler.backend_compile_and_load = announced
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if where:
         die_at(
             count,

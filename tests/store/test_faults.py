@@ -142,14 +142,9 @@ def test_runs_of_a_folder_share_compiled_steps_and_a_cut_one_is_replaced(fit, no
         fit(LINEAR.replace(learning_rate=rate, epochs=1), noisy, folds=[0])
         return hits.count("/jax/compilation_cache/cache_hits")
 
-    hits, setting = [], "jax_persistent_cache_min_compile_time_secs"
+    hits = []
     jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
-    before = jax.config.values[setting]
-    jax.config.update(setting, 0)
-    try:
-        assert (trial(0.1), trial(0.2)) == (0, 2)
-        (entry,) = (tmp_path / "compiled_steps").glob("jit_training_step*-cache")
-        os.truncate(entry, 100)
-        assert (trial(0.3), trial(0.4)) == (1, 2)
-    finally:
-        jax.config.update(setting, before)
+    assert (trial(0.1), trial(0.2)) == (0, 2)
+    (entry,) = (tmp_path / "compiled_steps").glob("jit_training_step*-cache")
+    os.truncate(entry, 100)
+    assert (trial(0.3), trial(0.4)) == (1, 2)
