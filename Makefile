@@ -37,6 +37,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks]"
 	touch $@
 
+# Not every package index serves libtpu. Without it, the tests of the TPU compiler skip.
 .venv/test-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,timm,preflight,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,timm,dev]"
+	if $(BIN)/python -m pip index versions libtpu >/dev/null 2>&1; then \
+		$(BIN)/python -m pip install --quiet --editable ".[preflight]"; fi
 	touch $@ .venv/demo-ready

@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from kitlib.runs.preflight import compiler
 from tools.environments import ROOT, Environment, require_submission
 
 _ALL = "matplotlib scipy tqdm requests ipykernel nbclient nbformat pytest hypothesis psutil"
@@ -33,9 +34,13 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
     """`trained` is done when Kaggle's set has left a run in `shared`, for Colab's older Keras to predict
     with."""
     version, packages = SETS[name]
+    # `make` installed libtpu beside this program if the package index serves it.
+    wanted = [
+        one for one in packages.split() if not (one.startswith("libtpu") and compiler.why_unavailable())
+    ]
     with tempfile.TemporaryDirectory(prefix=f"kitlib-{name}-") as folder:
         environment = Environment(Path(folder), version)
-        environment.install(*packages.split(), *_ALL.split())
+        environment.install(*wanted, *_ALL.split())
         before = environment.versions()
         if name == "colab":
             run_standalone_notebook(environment)
@@ -48,9 +53,11 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
         check_undisturbed(before, environment.versions())
         found = f"JAX {before['jax']}, Keras {before['keras']}"
         print(f"{name} ({found}): installing changed no version. Demo: {environment.demo()}", flush=True)
-        if name != "newest":
+        if "libtpu" in before:
             environment.run("-m", "tools.across_platforms", "compile", shared / name, cwd=ROOT)
             print(f"{name}: its own TPU compiler compiled ResNet-18", flush=True)
+        elif "libtpu" in packages:
+            print(f"{name}: its TPU compiler was NOT CHECKED, for want of libtpu", flush=True)
         if name == "kaggle":
             environment.run("-m", "tools.across_platforms", "train", shared / name, cwd=ROOT)
         options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
