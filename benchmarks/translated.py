@@ -78,17 +78,22 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
                 parameter.normal_(std=0.1)
     graph, arrays = export(model, (size, size), name)
     trained = {weight.name: arrays[weight.name] for weight in graph.weights if weight.kind != "buffer"}
+    buffers = {key: array for key, array in arrays.items() if key not in trained}
     parameters = dict(model.named_parameters(remove_duplicate=False))
+
+    def product(
+        trained: dict, buffers: dict, images: jax.Array, direction: jax.Array, training: bool
+    ) -> tuple:
+        features = graph.run(buffers | trained, images, training).features
+        return (features * direction).sum(), features
+
+    differentiated = jax.jit(jax.grad(product, has_aux=True), static_argnames="training")
 
     def measure(training: bool, batch: int) -> Errors:
         images = np.random.default_rng(0).standard_normal((batch, size, size, 3), np.float32)
         direction = np.random.default_rng(1).standard_normal((batch, graph.channels), np.float32)
-
-        def product(trained: dict, rest: dict, images: jax.Array) -> tuple:
-            features = graph.run(rest | trained, images, training).features
-            return (features * direction).sum(), features
-
-        gradients, features = jax.jit(jax.grad(product, has_aux=True))(trained, arrays, images)
+        gradients, features = differentiated(trained, buffers, images, direction, training=training)
+        jax.block_until_ready(gradients)  # Or both libraries would hold their activations at once.
         with Steady():
             pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous()
             expected = model.train(training)(pixels)["features"]
@@ -98,14 +103,15 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
             torch.from_numpy(direction),
             materialize_grads=True,
         )
-        return Errors(
-            batch,
-            difference(features, expected.detach().numpy()),
-            difference(
-                np.concatenate([np.ravel(gradients[key]) for key in trained]),
-                np.concatenate([one.numpy().ravel() for one in wanted]),
-            ),
+        # One weight at a time, since the largest networks have gigabytes of them.
+        furthest = np.max(
+            [
+                np.abs(np.asarray(gradients[key]) - one.numpy()).max()
+                for key, one in zip(trained, wanted, strict=True)
+            ]
         )
+        largest = max(float(one.abs().max()) for one in wanted)
+        return Errors(batch, difference(features, expected.detach().numpy()), float(furthest) / largest)
 
     errors = {}
     for mode, batches in BATCHES.items():  # Evaluation first, since training moves the statistics.
