@@ -26,13 +26,20 @@ def convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Array:
-    if transposed:
-        raise NotImplementedError("a transposed convolution")
     rank = x.ndim - 2
     stride, padding, dilation = (_each(sizes, rank) for sizes in (stride, padding, dilation))
+    pads, spread = tuple((one, one) for one in padding), None
+    if transposed:  # It is a convolution of the spread-out input with the mirrored kernel.
+        by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), range(2, x.ndim))
+        margins = zip(weight.shape[2:], dilation, padding, _each(output_padding, rank), strict=True)
+        pads = tuple(
+            (gap * (side - 1) - pad, gap * (side - 1) - pad + more) for side, gap, pad, more in margins
+        )
+        spread, stride = stride, (1,) * rank
     x, kernel = jnp.moveaxis(x, 1, -1), weight.transpose(*range(2, x.ndim), 1, 0)
-    pads, side = tuple((one, one) for one in padding), len(kernel)
-    plain = rank == 2 and dilation == (1, 1) and kernel.shape[1] == side and stride[0] == stride[1]
+    side = len(kernel)
+    plain = not transposed and dilation == (1, 1) and kernel.shape[1] == side and stride[0] == stride[1]
     if plain and groups == x.shape[-1] == len(weight) and side <= _WIDEST_SHIFTED:
         x = depthwise_conv(x, kernel.swapaxes(2, 3), stride[0], pads)
     elif plain and groups == side == stride[0] == 1 and not any(padding):
@@ -40,7 +47,7 @@ def convolution(
     else:
         axes = "DHW"[-rank:]
         layouts = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-        x = lax.conv_general_dilated(x, kernel, stride, pads, None, dilation, layouts, groups)
+        x = lax.conv_general_dilated(x, kernel, stride, pads, spread, dilation, layouts, groups)
     return jnp.moveaxis(_affine(x, None, bias), -1, 1)
 
 

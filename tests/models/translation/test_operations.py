@@ -30,6 +30,8 @@ class Everything(nn.Module):
                 nn.Conv2d(3, 2, 1),
                 nn.Linear(7, 2),
                 nn.BatchNorm2d(3),
+                nn.Sequential(nn.ConvTranspose2d(3, 4, 3, 2, 1, 1), nn.ConvTranspose2d(4, 6, 2, groups=2)),
+                nn.ConvTranspose2d(3, 3, (2, 3), (3, 2), (2, 0), (2, 0), groups=3, dilation=(1, 2)),
                 nn.InstanceNorm2d(3),
                 nn.GroupNorm(1, 3),
                 nn.LayerNorm(7),
@@ -149,6 +151,15 @@ def test_that_network_uses_every_operation(everything):
     }
 
 
+def test_the_kernels_of_convolutions_and_dense_layers_alone_decay(everything):
+    module, graph, _ = everything
+    layers = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+    kernels = {
+        f"{name}.weight" for name, one in module.named_modules(prefix="network") if isinstance(one, layers)
+    }
+    assert {one.name for one in graph.weights if one.kind == "kernel"} == kernels
+
+
 def test_in_bfloat16_products_are_narrow_and_norms_and_softmax_are_not(everything):
     _, graph, arrays = everything
     jaxpr = jax.make_jaxpr(graph.run, 2)(arrays, IMAGES.astype("bfloat16"), True)
@@ -185,7 +196,7 @@ class Lambda(nn.Module):
     ("module", "message"),
     [
         (Lambda(torch.lgamma), "cannot translate: aten.lgamma"),
-        (nn.ConvTranspose2d(3, 3, 2), "a transposed convolution"),
+        (nn.MaxPool2d(2, dilation=2), "a dilated pool"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), "cannot export Your backbone at 6 × 7"),
         (Lambda(lambda x: (x, x)), "must give one tensor"),
     ],
