@@ -32,14 +32,16 @@ TIMM = """
 """
 ARCHITECTURES = [DINOV2, *(f"timm:{name}" for name in TIMM.split())]
 FEATURES, GRADIENTS = 1e-3, 1e-2
-# Batch norm over a few images magnifies rounding, so training goes on to the next batch where one differs.
-BATCHES = {"evaluation": (4,), "training": (4, 16, 64)}
+# Each is a batch and what is added to the biases; a network that differs goes on to the next. At random
+# weights, a deep stack of batch norms and ReLUs magnifies rounding, in PyTorch too. More images calm it, and
+# so do biases that keep most ReLUs open.
+TRIALS = {"evaluation": [(4, 0)], "training": [(4, 0), (16, 0), (4, 1)]}
 
 
 class Errors(NamedTuple):
     """Each over the largest of PyTorch's values."""
 
-    batch: int
+    trial: str
     features: float
     gradients: float
 
@@ -89,7 +91,11 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
 
     differentiated = jax.jit(jax.grad(product, has_aux=True), static_argnames="training")
 
-    def measure(training: bool, batch: int) -> Errors:
+    def measure(training: bool, batch: int, lift: float) -> Errors:
+        for key in trained:
+            if lift and key.endswith(".bias"):
+                trained[key] = trained[key] + lift
+                parameters[key].data = torch.tensor(trained[key])
         images = np.random.default_rng(0).standard_normal((batch, size, size, 3), np.float32)
         direction = np.random.default_rng(1).standard_normal((batch, graph.channels), np.float32)
         gradients, features = differentiated(trained, buffers, images, direction, training=training)
@@ -111,12 +117,13 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
             ]
         )
         largest = max(float(one.abs().max()) for one in wanted)
-        return Errors(batch, difference(features, expected.detach().numpy()), float(furthest) / largest)
+        trial = f"{batch} images" + (f" with the biases raised by {lift}" if lift else "")
+        return Errors(trial, difference(features, expected.detach().numpy()), float(furthest) / largest)
 
     errors = {}
-    for mode, batches in BATCHES.items():  # Evaluation first, since training moves the statistics.
-        for batch in batches:
-            errors[mode] = measure(mode == "training", batch)
+    for mode, trials in TRIALS.items():  # Evaluation first, since training moves the statistics.
+        for trial in trials:
+            errors[mode] = measure(mode == "training", *trial)
             if errors[mode].are_small():
                 break
     return size, errors
@@ -145,7 +152,7 @@ def matches(name: str) -> bool:
         return False
     good = all(one.are_small() for one in errors.values())
     figures = "; ".join(
-        f"{mode} on {one.batch} images {one.features:.1e}, gradients {one.gradients:.1e}"
+        f"{mode} on {one.trial} {one.features:.1e}, gradients {one.gradients:.1e}"
         for mode, one in errors.items()
     )
     verdict = "matches" if good else "DIFFERS"
