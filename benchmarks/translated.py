@@ -8,8 +8,9 @@ Nothing is downloaded. The weights are random, and stirred so that no branch sta
 """
 
 import argparse
+import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax
@@ -44,6 +45,7 @@ class Errors(NamedTuple):
     trial: str
     features: float
     gradients: float
+    rounding: float | None = None  # Between PyTorch's own gradients in float32 and in float64.
 
     def are_small(self) -> bool:
         return self.features <= FEATURES and self.gradients <= GRADIENTS
@@ -71,6 +73,22 @@ def build(name: str) -> tuple[Features, int]:
     raise KitError(str(failure))
 
 
+def in_pytorch(model: Features, images: np.ndarray, direction: np.ndarray, names: Collection[str]) -> tuple:
+    """The features, and the named weights' gradients along `direction`, in the model's precision."""
+    parameters, dtype = dict(model.named_parameters(remove_duplicate=False)), next(model.parameters()).dtype
+    with Steady():
+        features = model(torch.tensor(images, dtype=dtype).permute(0, 3, 1, 2).contiguous())["features"]
+    wanted, along = [parameters[name] for name in names], torch.tensor(direction, dtype=dtype)
+    gradients = torch.autograd.grad(features, wanted, along, materialize_grads=True)
+    return features.detach().numpy(), {name: one.numpy() for name, one in zip(names, gradients, strict=True)}
+
+
+def gradient_error(found: dict, expected: dict) -> float:
+    """One weight at a time, since the largest networks have gigabytes of them."""
+    furthest = np.max([np.abs(np.asarray(found[name]) - one).max() for name, one in expected.items()])
+    return float(furthest / max(np.abs(one).max() for one in expected.values()))
+
+
 def compare(name: str) -> tuple[int, dict[str, Errors]]:
     """The size, and the errors in each mode."""
     model, size = build(name)
@@ -91,7 +109,7 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
 
     differentiated = jax.jit(jax.grad(product, has_aux=True), static_argnames="training")
 
-    def measure(training: bool, batch: int, lift: float) -> Errors:
+    def measure(training: bool, batch: int, lift: float, is_last: bool) -> Errors:
         for key in trained:
             if lift and key.endswith(".bias"):
                 trained[key] = trained[key] + lift
@@ -100,30 +118,18 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
         direction = np.random.default_rng(1).standard_normal((batch, graph.channels), np.float32)
         gradients, features = differentiated(trained, buffers, images, direction, training=training)
         jax.block_until_ready(gradients)  # Or both libraries would hold their activations at once.
-        with Steady():
-            pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous()
-            expected = model.train(training)(pixels)["features"]
-        wanted = torch.autograd.grad(
-            expected,
-            [parameters[key] for key in trained],
-            torch.from_numpy(direction),
-            materialize_grads=True,
-        )
-        # One weight at a time, since the largest networks have gigabytes of them.
-        furthest = np.max(
-            [
-                np.abs(np.asarray(gradients[key]) - one.numpy()).max()
-                for key, one in zip(trained, wanted, strict=True)
-            ]
-        )
-        largest = max(float(one.abs().max()) for one in wanted)
+        expected, wanted = in_pytorch(model.train(training), images, direction, trained)
         trial = f"{batch} images" + (f" with the biases raised by {lift}" if lift else "")
-        return Errors(trial, difference(features, expected.detach().numpy()), float(furthest) / largest)
+        errors = Errors(trial, difference(features, expected), gradient_error(gradients, wanted))
+        if is_last and not errors.are_small():
+            _, precise = in_pytorch(copy.deepcopy(model).double(), images, direction, trained)
+            return errors._replace(rounding=gradient_error(wanted, precise))
+        return errors
 
     errors = {}
     for mode, trials in TRIALS.items():  # Evaluation first, since training moves the statistics.
         for trial in trials:
-            errors[mode] = measure(mode == "training", *trial)
+            errors[mode] = measure(mode == "training", *trial, trial == trials[-1])
             if errors[mode].are_small():
                 break
     return size, errors
@@ -153,6 +159,7 @@ def matches(name: str) -> bool:
     good = all(one.are_small() for one in errors.values())
     figures = "; ".join(
         f"{mode} on {one.trial} {one.features:.1e}, gradients {one.gradients:.1e}"
+        + ("" if one.rounding is None else f", PyTorch's own rounding {one.rounding:.1e}")
         for mode, one in errors.items()
     )
     verdict = "matches" if good else "DIFFERS"
