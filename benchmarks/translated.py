@@ -52,7 +52,7 @@ class Errors(NamedTuple):
 
 
 def build(name: str) -> tuple[Features, int]:
-    """At 128 px, where batch norm still sees 64 values, or else at the only size that the network takes."""
+    """Near 128 px, where batch norm still sees 64 values, or else at the only size that the network takes."""
     torch.manual_seed(0)
     if name == DINOV2:
         import transformers
@@ -61,7 +61,7 @@ def build(name: str) -> tuple[Features, int]:
         return Features(transformers.Dinov2Model(config)), 112
     described = timm.get_pretrained_cfg(name.removeprefix("timm:"))
     own = described.input_size[-1] if described else 224
-    for size in dict.fromkeys((112 if "patch14" in name else 128, own)):
+    for size in dict.fromkeys((112 if "patch14" in name else 128, 126, own)):
         for drop_path in (0.1, None):
             try:
                 model = load(Request(name, (size, size), False, drop_path=drop_path)).model
