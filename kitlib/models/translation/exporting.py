@@ -252,10 +252,10 @@ def _layout(network: Any, sizes: tuple[int, ...], image: tuple[int, int]) -> tup
 def _weights(model: Features, arrays: Arrays) -> list[Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
     trained = {name for name, one in model.named_parameters(remove_duplicate=False) if one.requires_grad}
-    convolutions = (
-        getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)
+    layers = (
+        *(torch.nn.Linear, torch.nn.MultiheadAttention, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d),
+        *(torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d),
     )
-    layers = (torch.nn.Linear, torch.nn.MultiheadAttention, *convolutions)
     owners = {name: modules.get(name.rpartition(".")[0]) for name in trained & arrays.keys()}
     kernels = {
         name for name, owner in owners.items() if isinstance(owner, layers) and name.endswith("weight")
