@@ -1,6 +1,5 @@
 """`workspace`: the data that a notebook works on, and the place of what it makes."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,14 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib import kaggle
-from kitlib._arguments import as_list, check_choice, local_path
+from kitlib._arguments import as_list, check_choice
 from kitlib._display import Report
 from kitlib._errors import KitError, some
-from kitlib._files import PathLike, write_bytes
+from kitlib._files import PathLike
 from kitlib.config.catalog import as_shape
 from kitlib.config.recipe import Config, Size
-from kitlib.data.demo import demo_data
 from kitlib.data.folds import check_folds, make_folds
 from kitlib.data.images.decoding import Preprocess, image_size
 from kitlib.data.records.opening import open_records
@@ -28,7 +25,7 @@ from kitlib.data.tables.table import FOLD, Table, fold_numbers, task_of
 from kitlib.hardware import devices as hardware
 from kitlib.hardware import machine
 from kitlib.hardware.clock import duration
-from kitlib.notebook import earlier, layouts, places, recipes
+from kitlib.notebook import data_choice, earlier, layouts, places, recipes
 from kitlib.notebook.earlier import Choices
 from kitlib.notebook.layouts import SYNTHETIC, Layout
 from kitlib.runs.cross_validation import cross_validate
@@ -39,7 +36,6 @@ from kitlib.scoring.thresholds import Thresholds
 from kitlib.tasks.kinds import TASKS
 from kitlib.tasks.metrics import Metric
 
-_DOWNLOAD = "kaggle:"
 _TITLES = {
     SYNTHETIC: "The demo, on synthetic data",
     layouts.SIIM: "SIIM-ISIC 2020",
@@ -70,66 +66,10 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
         check_choice("A key of LAYOUT", name, layouts.SETTINGS)
     layout = {name: value for name, value in layout.items() if value is not None}
     root, inputs = places.work_folder(work), places.attached_inputs()
-    kept = earlier.find_choices([root, *inputs])
-    if data == "auto":
-        data = _kept_data([choices for choices, _ in kept if choices.name != SYNTHETIC], inputs)
-    folder = _data_folder(data, inputs)
-    if folder is None:
-        if layout.keys() - {"metric"} and data == "auto":
-            raise KitError(
-                "LAYOUT describes data, but none is attached. Attach it, or set DATA to its folder. "
-                'DATA = "demo" runs on the synthetic demo data.'
-            )
-        folder, layout = _demo_folder(root), {name: layout[name] for name in layout.keys() & {"metric"}}
-    choices = Choices(
-        folder.resolve().name, str(data) if str(data).startswith(_DOWNLOAD) else str(folder), layout, {}
-    )
-    if os.path.isfile(folder / layouts.DEMO_MARK):
-        choices = replace(choices, name=SYNTHETIC)
-    for before, file in [(one, file) for one, file in kept if one.name == choices.name][:1]:
-        print(f"Using the choices in '{file}'.")
-        choices = replace(choices, layout=before.layout | layout, records=before.records)
+    folder, choices = data_choice.find_data(data, layout, root, inputs)
     space = Workspace(layouts.read_layout(folder, choices.layout), root, inputs)
     space._choices = choices
     return space
-
-
-def _kept_data(kept: list[Choices], inputs: list[Path]) -> PathLike:
-    """The data of an earlier notebook: where it is attached now, or else where it was."""
-    for choices in kept:
-        if attached := [folder for folder in inputs if folder.resolve().name == choices.name]:
-            return attached[0]
-    usable = [one.data for one in kept if one.data.startswith(_DOWNLOAD) or os.path.isdir(one.data)]
-    return usable[0] if usable and not layouts.holds_data(inputs) else "auto"
-
-
-def _demo_folder(root: Path) -> Path:
-    """On Kaggle and Drive, its 1,500 pictures stay out of the output, which gets only their mark."""
-    own = root / SYNTHETIC / "data"
-    if machine.platform() != "kaggle" and places.fast_disk(root) == root:
-        return demo_data(own)
-    folder = demo_data(places.scratch() / SYNTHETIC)
-    write_bytes(own / layouts.DEMO_MARK, (folder / layouts.DEMO_MARK).read_bytes())
-    return folder
-
-
-def _data_folder(data: PathLike, inputs: list[Path]) -> Path | None:
-    if data == "demo":
-        return None
-    if data == "auto":
-        return layouts.choose_input(inputs)
-    if isinstance(data, str) and data.startswith(_DOWNLOAD):
-        source = data.removeprefix(_DOWNLOAD)
-        # On this machine's disk even where the work is on Drive, which is too slow to train from.
-        return kaggle.download(source, places.default_work() / "downloads" / source.rpartition("/")[2])
-    for folder in (*(one for one in inputs if one.name == data), local_path("data", data)):
-        if folder.is_dir():
-            return folder.absolute()
-    attached = f" Attached: {some((folder.name for folder in inputs), 12)}." if inputs else ""
-    raise KitError(
-        f"DATA = {str(data)!r} is no folder.{attached} "
-        'Give a folder, the name of an attached input, "auto", "demo" or "kaggle:<name>".'
-    )
 
 
 class Workspace(Report):

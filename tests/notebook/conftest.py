@@ -28,4 +28,4 @@ def small_demo(monkeypatch):
     def demo_data(out):
         return kit.demo_data(out, rows=60, test_rows=9, size=16)
 
-    monkeypatch.setattr("kitlib.notebook.workspace.demo_data", demo_data)
+    monkeypatch.setattr("kitlib.notebook.data_choice.demo_data", demo_data)
