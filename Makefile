@@ -39,7 +39,7 @@ $(BIN)/python:
 
 # Not every package index serves libtpu. Without it, the tests of the TPU compiler skip.
 .venv/test-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,tables,hub,timm,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[local,notebooks,dicom,dicom-gpl,tables,hub,timm,dev]"
 	if $(BIN)/python -m pip index versions libtpu >/dev/null 2>&1; then \
 		$(BIN)/python -m pip install --quiet --editable ".[preflight]"; fi
 	touch $@ .venv/demo-ready

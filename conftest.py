@@ -1,7 +1,9 @@
 """Every test, docstring examples included, runs on 8 simulated replicas and asks no metadata server."""
 
+import gc
 import os
 import shutil
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,15 +14,31 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # The tests compile for longer than they compute.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+# The older emitters compile in half the time. JAX 0.11 stops at this flag, and so may libtpu.
+if tuple(map(int, version("jax").split(".")[:2])) < (0, 11) and not find_spec("libtpu"):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection walks three frameworks.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process would compile the library again.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 
 # These import PyTorch, which is an extra.
-collect_ignore_glob = (
-    [] if find_spec("torch") else ["*/translation/exporting.py", "*/translation/libraries.py"]
-)
+_NEED_TORCH = [f"*/translation/{name}.py" for name in ("exporting", "libraries", "timm_weights")]
+collect_ignore_glob = [] if find_spec("torch") else _NEED_TORCH
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """Say last what a green run has not checked."""
+    yield
+    skipped = terminalreporter.stats.get("skipped", [])
+    for lacking in ("real data", "libtpu"):
+        tests = sorted({one.nodeid.partition("[")[0] for one in skipped if lacking in str(one.longrepr[2])})
+        if tests:
+            terminalreporter.section(f"NOT CHECKED, for want of {lacking}", yellow=True)
+            terminalreporter.line("\n".join(tests))
 
 
 @pytest.fixture(scope="session")

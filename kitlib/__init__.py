@@ -5,78 +5,41 @@ The examples in `help()` use the names that the README's example leaves: `kit`, 
 `test`, `config` and `run`. Importing kitlib loads neither TensorFlow, JAX nor Keras.
 """
 
-from kitlib import _bootstrap, kaggle, plots
-from kitlib._errors import KitError, KitWarning
+from kitlib import _bootstrap, kaggle as kaggle, plots as plots
+from kitlib._errors import KitError as KitError, KitWarning as KitWarning
 from kitlib._version import __version__
-from kitlib.config.augment import Augment
-from kitlib.config.recipe import Config
-from kitlib.data.demo import demo_data
-from kitlib.data.folds import make_folds
-from kitlib.data.records.opening import open_records
-from kitlib.data.records.records import Records
-from kitlib.data.records.writer import write_records
-from kitlib.data.tables.reading import read_table
-from kitlib.data.tables.table import Table
-from kitlib.hardware.batch import global_batch, steps_per_epoch
-from kitlib.hardware.devices import Hardware, setup
-from kitlib.inputs.external import External
-from kitlib.leaks.report import audit
-from kitlib.notebook.workspace import Workspace, workspace
-from kitlib.runs.collection import load_blend, merge_runs
-from kitlib.runs.cross_validation import cross_validate, fit_all
-from kitlib.runs.diagnosis import diagnose
-from kitlib.runs.leaderboard import list_runs
-from kitlib.runs.own_model import dataset, predict
-from kitlib.runs.preflight.check import preflight
-from kitlib.runs.run import Run, load_run
-from kitlib.scoring.combining.blend import blend
-from kitlib.scoring.combining.combined import Blend, Stack
-from kitlib.scoring.combining.stack import stack
-from kitlib.scoring.compare import compare
-from kitlib.scoring.submission import write_submission
-from kitlib.scoring.thresholds import tune_thresholds
-from kitlib.tasks.metrics import Metric, score
+from kitlib.config.augment import Augment as Augment
+from kitlib.config.config import Config as Config
+from kitlib.data.demo import demo_data as demo_data
+from kitlib.data.folds import make_folds as make_folds
+from kitlib.data.records.opening import open_records as open_records
+from kitlib.data.records.records import Records as Records
+from kitlib.data.records.writer import write_records as write_records
+from kitlib.data.tables.reading import read_table as read_table
+from kitlib.data.tables.table import Table as Table
+from kitlib.entry.frozen import embed as embed
+from kitlib.entry.loading import load_blend as load_blend
+from kitlib.entry.planning import baseline as baseline
+from kitlib.entry.probing import probe as probe
+from kitlib.hardware.batch import global_batch as global_batch, steps_per_epoch as steps_per_epoch
+from kitlib.hardware.devices import Hardware as Hardware, setup as setup
+from kitlib.inputs.external import External as External
+from kitlib.leaks.report import audit as audit
+from kitlib.notebook.workspace import Workspace as Workspace, workspace as workspace
+from kitlib.runs.collection import merge_runs as merge_runs
+from kitlib.runs.cross_validation import cross_validate as cross_validate, fit_all as fit_all
+from kitlib.runs.diagnosis import diagnose as diagnose
+from kitlib.runs.leaderboard import list_runs as list_runs
+from kitlib.runs.own_model import dataset as dataset, predict as predict
+from kitlib.runs.preflight.check import preflight as preflight
+from kitlib.runs.run import Run as Run, load_run as load_run
+from kitlib.scoring.combining.blend import blend as blend
+from kitlib.scoring.combining.combined import Blend as Blend, Stack as Stack
+from kitlib.scoring.combining.stack import stack as stack
+from kitlib.scoring.compare import compare as compare
+from kitlib.scoring.submission import write_submission as write_submission
+from kitlib.scoring.thresholds import tune_thresholds as tune_thresholds
+from kitlib.tasks.metrics import Metric as Metric, score as score
 
-__all__ = [
-    "Augment",
-    "Blend",
-    "Config",
-    "External",
-    "Hardware",
-    "KitError",
-    "KitWarning",
-    "Metric",
-    "Records",
-    "Run",
-    "Stack",
-    "Table",
-    "Workspace",
-    "audit",
-    "blend",
-    "compare",
-    "cross_validate",
-    "dataset",
-    "demo_data",
-    "diagnose",
-    "fit_all",
-    "global_batch",
-    "kaggle",
-    "list_runs",
-    "load_blend",
-    "load_run",
-    "make_folds",
-    "merge_runs",
-    "open_records",
-    "plots",
-    "predict",
-    "preflight",
-    "read_table",
-    "score",
-    "setup",
-    "stack",
-    "steps_per_epoch",
-    "tune_thresholds",
-    "workspace",
-    "write_records",
-    "write_submission",
-]
+__all__ = ["kaggle", "plots"]
+__all__ += [name for name, value in list(globals().items()) if callable(value)]

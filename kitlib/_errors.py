@@ -18,9 +18,7 @@ class KitWarning(UserWarning):
 def warn(message: str) -> None:
     """Point at the user's own line, however deep in the kit the cause was found."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = takewhile(
-        lambda module: module.partition(".")[0] in ("kitlib", "functools", "contextlib"), modules
-    )
+    inside = takewhile(lambda name: name.split(".")[0] in ("kitlib", "functools", "contextlib"), modules)
     warnings.warn(message, KitWarning, stacklevel=1 + sum(1 for _ in inside))
 
 

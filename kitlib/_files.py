@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -62,6 +63,17 @@ def write_bytes(path: PathLike, content: bytes) -> None:
 
 def write_csv(frame: pd.DataFrame, path: PathLike) -> None:
     write_bytes(path, frame.to_csv(index=False, lineterminator="\n").encode())
+
+
+def file_checksum(path: PathLike) -> str:
+    status = os.stat(path)
+    return _checksum(os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def _checksum(path: str, *state: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def write_json(path: PathLike, kind: str, version: int, content: Mapping[str, Any]) -> None:

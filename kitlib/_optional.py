@@ -35,7 +35,15 @@ def prefer_jax_backend() -> None:
 def tensorflow() -> Any:
     """TensorFlow, for records and tf.data only: it sees no GPU, so it takes none of JAX's memory."""
     prefer_jax_backend()
-    tf = require("tensorflow", "Working with TFRecords")
+    try:
+        tf = require("tensorflow", "Working with TFRecords")
+    except AttributeError as error:
+        if "_tf_api_names" not in str(error):
+            raise
+        raise KitError(
+            'This TensorFlow does not load beside NumPy 2.6 or later. Run: pip install "numpy<2.6", and then '
+            "restart Python."
+        ) from error
     with suppress(RuntimeError):  # The user's own code has already started TensorFlow's devices.
         tf.config.set_visible_devices([], "GPU")
     return tf

@@ -8,9 +8,10 @@ from PIL import Image
 
 from kitlib._optional import tensorflow
 
-ROWS, TEST_ROWS = 60, 6
-KIND = np.arange(ROWS + TEST_ROWS) % 3  # What each picture shows: red, green or blue.
-IDS = [f"{number * 7919:06x}f" for number in range(ROWS + TEST_ROWS)]
+ROWS, TEST_ROWS = 60, 12
+# What each picture shows: red, green or blue. No shift or reversal of the test rows gives the same again.
+KIND = np.array([*np.arange(ROWS) % 3, 0, 1, 2, 2, 0, 1, 1, 1, 0, 2, 0, 2])
+IDS = [f"{number * 7919 % 10007:06x}f" for number in range(ROWS + TEST_ROWS)]
 TRAIN, TEST = slice(ROWS), slice(ROWS, None)
 
 
@@ -92,6 +93,18 @@ def rsna(folder):
     return fill(
         folder, paths, train=rows.assign(cancer=(KIND == 0) * 1)[TRAIN], test=test, sample_submission=sample
     )
+
+
+def milk10k(folder):
+    """Two pictures of each lesion, of which the first shows its class."""
+    number = np.arange(len(IDS))
+    slots = np.where(number % 2, "dermoscopic", "close-up")
+    rows = pd.DataFrame(
+        {"isic_id": IDS, "lesion_id": [f"L{row // 2}" for row in number], "image_type": slots}
+    )
+    train = rows.assign(dx=np.array(["BCC", "MEL", "NV"])[KIND[number - number % 2]])[TRAIN]
+    sample = rows[TEST][["lesion_id"]].drop_duplicates().assign(dx="NV")
+    return fill(folder, split("train", "test"), train=train, test=rows[TEST], sample_submission=sample)
 
 
 def dog_breed(folder):

@@ -74,5 +74,6 @@ def keras_files(tmp_path_factory):
         folder,
         KERAS_BACKEND="tensorflow",
         CUDA_VISIBLE_DEVICES="",
+        XLA_FLAGS="",  # TensorFlow has an XLA of its own, which stops at a flag that it does not know.
     )
     return folder

@@ -72,6 +72,14 @@ def relabelled(records, label="target", /, **columns):
     return kit.open_records(folder_of(records), table_of(records.table.frame.assign(**columns), label))
 
 
+def in_cases(records, **columns):
+    """The same pixels, with each patient's rows of one label as a case."""
+    frame = records.table.frame.assign(**columns)
+    frame["case"] = frame["patient_id"] + frame["target"].astype(str)
+    table = kit.read_table(frame, "image_name", "target", "patient_id", case="case")
+    return kit.open_records(folder_of(records), table)
+
+
 def folder_of(records):
     return Path(records.files[0]).parent
 

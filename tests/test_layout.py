@@ -10,7 +10,10 @@ from kitlib._files import PACKAGE
 from tests.compatibility.released import parameters, public_api
 
 FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.name != "__init__.py"]
-OTHER_LIBRARIES = {"_getframe", "_repr_png_", "_upload_blob", "_replace", "_src"}
+OTHER_LIBRARIES = {"_getframe", "_repr_png_", "_upload_blob", "_replace", "_asdict", "_fields", "_src"}
+OTHER_LIBRARIES |= {"_flatten_layers"}
+# scikit-learn has no public way to its trees' nodes. A stack checks what it took against the model itself.
+OTHER_LIBRARIES |= {"_predictors", "_preprocessor", "_baseline_prediction", "_raw_predict"}
 # Their constructors take the kit's private objects: a function makes them, and says what they are.
 MADE_BY_THE_KIT = {"Audit", "Blend", "Comparison", "Hardware", "Preflight", "Records", "Stack", "Workspace"}
 PUBLIC = {name: item for name, item in public_api().items() if parameters(item) is not None}

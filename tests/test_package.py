@@ -30,8 +30,17 @@ def test_a_missing_package_gives_its_install_command(monkeypatch):
         _optional.tensorflow()
 
 
+def test_a_tensorflow_that_is_too_old_for_numpy_names_the_remedy(tmp_path, monkeypatch):
+    # What TensorFlow does to np.issubdtype, which is built in from NumPy 2.6 on.
+    (tmp_path / "tensorflow.py").write_text("len._tf_api_names = ()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
+    with pytest.raises(kit.KitError, match=r'pip install "numpy<2\.6"'):
+        _optional.tensorflow()
+
+
 def test_a_warning_points_at_the_users_line(tmp_path):
     records = painted(rows(4), tmp_path)
     with pytest.warns(kit.KitWarning) as caught:
-        kit.open_records(records.files, table_of(rows(6)))
+        kit.open_records(records.files, table_of(rows(6)), "skip")
     assert [warning.filename for warning in caught] == [__file__]

@@ -1,6 +1,6 @@
 """Builds Kaggle's and Colab's TPU package sets and the newest releases, and tests the kit in each, on a CPU.
 
-python -m tools.platforms [kaggle] [colab] [newest]
+python -m tools.platforms [kaggle] [colab] [colab-newer] [newest]
 """
 
 import shutil
@@ -13,19 +13,41 @@ from kitlib.runs.preflight import compiler
 from tools.environments import ROOT, Environment, require_submission
 
 _ALL = "matplotlib scipy tqdm requests ipykernel nbclient nbformat pytest hypothesis psutil"
+_COLAB = (
+    "keras==3.13.2 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 pillow==12.3.0 h5py==3.16.0 "
+    "protobuf==7.35.1 kaggle==2.0.2"
+)
+_NUMPY = "numpy<2.6"  # The newest that TensorFlow loads beside, though it admits later ones.
 # From Kaggle/docker-python and googlecolab/backend-info, as of August 2026.
 SETS = {
     "kaggle": (
         "3.12",
-        "tensorflow-cpu==2.20.0 jax==0.10.2 libtpu==0.0.17 keras==3.15.* numpy pandas scikit-learn pillow "
-        "h5py opencv-python-headless",
+        f"tensorflow-cpu==2.20.0 jax==0.10.2 libtpu==0.0.17 keras==3.15.* {_NUMPY} pandas scikit-learn "
+        "pillow h5py opencv-python-headless",
     ),
-    "colab": (
-        "3.13",
-        "jax==0.7.2 libtpu==0.0.21.1 keras==3.13.2 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 "
-        "pillow==12.3.0 h5py==3.16.0 protobuf==7.35.1 kaggle==2.0.2",
-    ),
-    "newest": ("3.13", "tensorflow-cpu jax keras numpy pandas scikit-learn pillow h5py"),
+    "colab": ("3.13", f"jax==0.7.2 libtpu==0.0.21.1 {_COLAB}"),
+    # timm is what a notebook adds there to translate a backbone.
+    "colab-newer": ("3.13", f"jax==0.11.2 libtpu==0.0.50 torch==2.14.1 timm {_COLAB}"),
+    "newest": ("3.13", f"tensorflow-cpu jax keras {_NUMPY} pandas scikit-learn pillow h5py"),
+}
+_CORE = ["-m", "not slow"]
+# These run beside the library's own versions and Colab's, which are the oldest. More would outlast CI's time.
+_LONG = [
+    "checks",
+    "entry",
+    "runs/test_experiments.py",
+    *(f"engine/test_{name}.py" for name in ("fusion", "stages", "large_models", "other_tasks")),
+]
+_SHORTER = [*_CORE, *(f"--ignore=tests/{path}" for path in _LONG)]
+# The arguments of each call of pytest. Colab's newer set differs from its older one in JAX and PyTorch alone.
+_SELECTIONS = {
+    "kaggle": [_SHORTER],
+    "colab": [_CORE],
+    "colab-newer": [
+        [*_SHORTER, "tests/engine", "tests/compatibility"],
+        ["tests/models/translation/test_training.py"],
+    ],
+    "newest": [_SHORTER],
 }
 _EXECUTE = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4))"
 
@@ -42,7 +64,7 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
         environment = Environment(Path(folder), version)
         environment.install(*wanted, *_ALL.split())
         before = environment.versions()
-        if name == "colab":
+        if name.startswith("colab"):
             run_standalone_notebook(environment)
             print(f"{name}: the stand-alone notebook ran with no kitlib installed", flush=True)
         # With pip, as users would. From a copy, since pip builds inside the source folder.
@@ -60,8 +82,10 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
             print(f"{name}: its TPU compiler was NOT CHECKED, for want of libtpu", flush=True)
         if name == "kaggle":
             environment.run("-m", "tools.across_platforms", "train", shared / name, cwd=ROOT)
-        options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
-        print(f"{name}: {environment.run('-m', 'pytest', *options, cwd=ROOT).splitlines()[-1]}", flush=True)
+        options = ["-q", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
+        for selection in _SELECTIONS[name]:
+            report = environment.run("-m", "pytest", *options, *selection, cwd=ROOT)
+            print(f"{name}: {report.splitlines()[-1]}", flush=True)
         if name == "colab" and trained:
             trained.result()
             environment.run("-m", "tools.across_platforms", "predict", shared / "kaggle", cwd=ROOT)

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tools import notebook_files as files
-from tools import standalone
+from tools import notebook_files as files, standalone
 from tools.run_notebooks import run_notebooks
 
 PICTURE = files.ROOT / "docs" / "notebook.jpg"

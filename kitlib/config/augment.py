@@ -29,6 +29,7 @@ class Augment(Settings):
         function: Your own, applied after the warp: a TensorFlow function of (image, seed) or of the image
             alone, or an albumentations `Compose`.
         interpolation: How the warp reads between pixels: "nearest" or "bilinear".
+        same_in_case: With `fuse`, a case's images share their flips, crop and warp, and your function's seed.
 
     >>> Augment.named("reference").replace(dropout=0.75).rotation
     180.0
@@ -53,13 +54,13 @@ class Augment(Settings):
     cutmix: float = 0.0
     function: Callable[..., Any] | None = None
     interpolation: str = "nearest"
+    same_in_case: bool = False
 
     def __post_init__(self) -> None:
-        self._check_switches("flip_horizontal flip_vertical transpose")
+        self._check_switches("flip_horizontal flip_vertical transpose same_in_case")
         self._check_numbers("rotation shear shift mixup cutmix", real_number, "[0, inf)")
-        self._check_numbers(
-            "zoom distortion saturation contrast brightness blur dropout", real_number, "[0, 1]"
-        )
+        self._check_numbers("zoom saturation contrast brightness", real_number, "[0, 1]")
+        self._check_numbers("distortion blur dropout", real_number, "[0, 1]")
         self._check_numbers("dropout_holes", whole_number, 1, 1000)
         self._check_numbers("dropout_size", real_number, "(0, 1)")
         self._set("function", restore_function("augment", self.function))

@@ -18,6 +18,16 @@ HUB, TIMM, TRANSFORMERS = "hf:", "timm:", "transformers:"
 NAMED_WEIGHTS = ("auto", "imagenet", "noisy-student")
 # The mean and the standard deviation of each colour, in pixel values of 0 to 255.
 IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+# The pools that need a class token, and the depths at which each also takes the mean of the patches.
+TOKEN_POOLS = {"token_and_mean": (), "token_and_layers": (0.25, 0.5, 0.75)}
+
+
+class NoClassToken(KitError):
+    """The backbone suits none of TOKEN_POOLS."""
+
+
+def no_class_token() -> NoClassToken:
+    return NoClassToken("This `pool` needs a transformer with a class token. Leave it as None.")
 
 
 def is_translated(backbone: object) -> bool:
@@ -73,6 +83,5 @@ def check_weights(backbone: str, weights: str | None) -> None:
 
 def _looks_like_a_path(text: str) -> bool:
     """A bare word is far more often a misspelt choice than a folder."""
-    return "://" not in text and (
-        text in (".", "..") or bool(re.search(r"[/\\]", text) or PurePath(text).suffix)
-    )
+    has_parts = text in (".", "..") or re.search(r"[/\\]", text) or PurePath(text).suffix
+    return "://" not in text and bool(has_parts)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kitlib._functions import calling, mistake
-from kitlib.config.recipe import Config
+from kitlib.config.config import Config
 from kitlib.hardware.batch import RATE_PER_EXAMPLE
 
 History = Sequence[Mapping[str, Any]]
@@ -34,10 +34,8 @@ def epoch_rates(
         warmup_epochs = min(1, config.epochs / 4) if config.schedule == "cosine" else 0
     warmup, total = int(warmup_epochs * steps), config.epochs * steps
     if config.schedule == "plateau":
-        cuts = sum(
-            stale > 0 and stale % config.plateau_patience == 0
-            for _, stale in _staleness(config, history, higher)
-        )
+        waits = (stale for _, stale in _staleness(config, history, higher) if stale)
+        cuts = sum(stale % config.plateau_patience == 0 for stale in waits)
         peak *= config.plateau_factor**cuts
 
     def share(step: int) -> float:
@@ -75,10 +73,8 @@ def best_epoch(config: Config, history: History, higher: bool = True) -> int | N
 
 
 def is_over(config: Config, history: History, higher: bool = True) -> bool:
-    patience = config.early_stopping or math.inf
-    return len(history) >= config.epochs or any(
-        stale >= patience for _, stale in _staleness(config, history, higher)
-    )
+    longest = max((stale for _, stale in _staleness(config, history, higher)), default=0)
+    return len(history) >= config.epochs or longest >= (config.early_stopping or math.inf)
 
 
 def _staleness(config: Config, history: History, higher: bool = True) -> Iterator[tuple[int, int]]:

@@ -1,37 +1,35 @@
 """Checks and JSON forms shared by the frozen settings classes."""
 
 import difflib
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from kitlib._errors import KitError
-from kitlib._functions import argument_count, comes_from, function_digest, function_name
+from kitlib._functions import argument_count, comes_from, function_name
+from kitlib.identity.digests import function_digest, same_function
 from kitlib.tasks.metrics import Metric
 
 _USUAL_GUESSES = {
-    guess: name
-    for name, guesses in {
-        "learning_rate": "lr max_lr lr_max base_lr init_lr",
-        "size": "image_size img_size input_size dim resolution",
-        "batch_size": "bs batch",
-        "backbone": "model model_name arch architecture network net encoder",
-        "weights": "pretrained checkpoint",
-        "weight_decay": "wd",
-        "schedule": "scheduler lr_schedule lr_scheduler",
-        "augment": "aug augs transform transforms",
-        "loss": "criterion loss_fn",
-        "precision": "amp mixed_precision fp16 dtype",
-        "clip_norm": "max_grad_norm grad_clip clipnorm",
-        "early_stopping": "patience",
-        "drop_path": "drop_path_rate stochastic_depth",
-        "micro_batch_size": "accumulate n_accumulate grad_accum gradient_accumulation_steps",
-        "remat": "grad_checkpointing gradient_checkpointing",
-        "pool": "global_pool pooling",
-        "flip_horizontal": "hflip",
-        "flip_vertical": "vflip",
-    }.items()
-    for guess in guesses.split()
+    "learning_rate": "lr max_lr lr_max base_lr init_lr",
+    "size": "image_size img_size input_size dim resolution",
+    "batch_size": "bs batch",
+    "backbone": "model model_name arch architecture network net encoder",
+    "weights": "pretrained checkpoint",
+    "weight_decay": "wd",
+    "schedule": "scheduler lr_schedule lr_scheduler",
+    "augment": "aug augs transform transforms",
+    "loss": "criterion loss_fn",
+    "precision": "amp mixed_precision fp16 dtype",
+    "clip_norm": "max_grad_norm grad_clip clipnorm",
+    "early_stopping": "patience",
+    "drop_path": "drop_path_rate stochastic_depth",
+    "micro_batch_size": "accumulate n_accumulate grad_accum gradient_accumulation_steps",
+    "remat": "grad_checkpointing gradient_checkpointing",
+    "pool": "global_pool pooling",
+    "flip_horizontal": "hflip",
+    "flip_vertical": "vflip",
 }
 
 
@@ -50,19 +48,34 @@ class StoredFunction:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two JSON forms of a setting agree. A function that has no digest is known by its name."""
+    """Whether a stored JSON form of a setting, and a later one, agree.
+
+    A function that has no digest is known by its name.
+    """
     if not (isinstance(a, dict) and isinstance(b, dict)):
         return bool(a == b)
-    return all(
-        key in a and key in b and same(a[key], b[key])
-        for key in {*a, *b} - ({"digest"} - (a.keys() & b.keys()))
-    )
+    digests = [one["digest"] for one in (a, b) if isinstance(one.get("digest"), str)]
+    if len(digests) == 2 and not same_function(*digests):
+        return False
+    others = {*a, *b} - ({"digest"} if digests else set())
+    return all(key in a and key in b and same(a[key], b[key]) for key in others)
+
+
+def functions_in(value: Any) -> Iterator[tuple[str, str | None]]:
+    """The name and the digest of each function within a JSON form."""
+    if isinstance(value, dict):
+        name = value.get("name" if "higher_is_better" in value else "function")
+        if isinstance(name, str):
+            yield name, value.get("digest")
+        for inner in value.values():
+            yield from functions_in(inner)
 
 
 def in_words(value: Any) -> str:
     """A setting's JSON form, for a message."""
     if isinstance(value, dict) and isinstance(value.get("function"), str):
-        return value["function"] + (f" (version {value['digest'][:6]})" if "digest" in value else "")
+        version = hashlib.sha256(value.get("digest", "").encode()).hexdigest()[:6]
+        return value["function"] + (f" (version {version})" if "digest" in value else "")
     return repr(value)
 
 
@@ -72,8 +85,8 @@ class Settings:
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         names = list(cls.__dataclass_fields__)  # type: ignore[attr-defined]
         for unknown in (name for name in settings if name not in names):
-            close = [_USUAL_GUESSES[guess]] if _USUAL_GUESSES.get(guess := unknown.lower()) in names else []
-            close = close or difflib.get_close_matches(guess, names, 1)
+            close = [name for name in names if unknown.lower() in _USUAL_GUESSES.get(name, "").split()]
+            close = close or difflib.get_close_matches(unknown.lower(), names, 1)
             hint = f"Did you mean {close[0]!r}? " if close else ""
             raise KitError(f"{cls.__name__} has no setting {unknown!r}. {hint}It has: {', '.join(names)}.")
         return super().__new__(cls)
@@ -105,11 +118,8 @@ class Settings:
 
     def __repr__(self) -> str:
         defaults = {field.name: field.default for field in fields(self)}  # type: ignore[arg-type]
-        changed = (
-            f"{name}={_name(value) if callable(value) else repr(value)}"
-            for name, value in self._values().items()
-            if value != defaults[name]
-        )
+        values = {name: value for name, value in self._values().items() if value != defaults[name]}
+        changed = (f"{name}={_name(one) if callable(one) else repr(one)}" for name, one in values.items())
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __eq__(self, other: object) -> bool:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from kitlib._arguments import local_path, whole_number
 from kitlib._errors import KitError, some
-from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_json
+from kitlib._files import PathLike, explaining_write_errors, read_json, write_bytes, write_csv, write_json
 from kitlib.data import limits
 
 VERSION = 1
@@ -18,15 +18,9 @@ _OUTPUTS = ("train.csv", "test.csv", "sample_submission.csv", "README.md", "jpeg
 _POSITIVE_SHARE = 0.1
 _LEAST_POSITIVES = 10
 _ROWS_PER_COPY = 400
-_SITES = {
-    "torso": 0.5,
-    "lower extremity": 0.25,
-    "upper extremity": 0.15,
-    "head/neck": 0.06,
-    "palms/soles": 0.02,
-    "": 0.02,
-}
-_BENIGN = {"nevus": 0.45, "unknown": 0.4, "seborrheic keratosis": 0.15}
+_SITES = ("torso", "lower extremity", "upper extremity", "head/neck", "palms/soles", "")
+_SITE_SHARES = (0.5, 0.25, 0.15, 0.06, 0.02, 0.02)
+_BENIGN, _BENIGN_SHARES = ("nevus", "unknown", "seborrheic keratosis"), (0.45, 0.4, 0.15)
 _README = """\
 # Synthetic demo data
 
@@ -78,32 +72,24 @@ def demo_data(
             for file in _pictures(folder, _tables(earlier["rows"], earlier["test_rows"], earlier["seed"])):
                 file.unlink(missing_ok=True)
     elif taken := [name for name in _OUTPUTS if (folder / name).exists()]:
-        raise KitError(
-            f"'{folder}' already holds {some(taken)}, which demo data would replace. Choose a new folder."
-        )
+        raise KitError(f"'{folder}' already holds {some(taken)}, which would be replaced. Use a new folder.")
 
     write_json(folder / _MARKER, "demo", VERSION, {"settings": settings, "complete": False})
     everything = pd.concat(tables.values())
     with explaining_write_errors(folder):
         for part in tables:
             (folder / "jpeg" / part).mkdir(parents=True, exist_ok=True)
-        for number, (file, row) in enumerate(
-            zip(_pictures(folder, tables), everything.itertuples(), strict=True)
-        ):
+        rows_by_file = zip(_pictures(folder, tables), everything.itertuples(), strict=True)
+        for number, (file, row) in enumerate(rows_by_file):
             rng = np.random.default_rng([seed, number])
-            draw_lesion(rng, size, row.atypia, row.skin, row.diagnosis == "seborrheic keratosis").save(
-                file, quality=92
-            )
+            scaly = row.diagnosis == "seborrheic keratosis"
+            draw_lesion(rng, size, row.atypia, row.skin, scaly).save(file, quality=92)
         _plant_copies(folder / "jpeg" / "train", tables["train"])
     train, test = (table.drop(columns=["atypia", "skin"]) for table in tables.values())
-    texts = {
-        "train.csv": train.to_csv(index=False),
-        "test.csv": test.drop(columns=["diagnosis", "benign_malignant", "target"]).to_csv(index=False),
-        "sample_submission.csv": test[["image_name"]].assign(target=0).to_csv(index=False),
-        "README.md": _README,
-    }
-    for name, text in texts.items():
-        write_bytes(folder / name, text.encode())
+    write_csv(train, folder / "train.csv")
+    write_csv(test.drop(columns=["diagnosis", "benign_malignant", "target"]), folder / "test.csv")
+    write_csv(test[["image_name"]].assign(target=0), folder / "sample_submission.csv")
+    write_bytes(folder / "README.md", _README.encode())
     write_json(folder / _MARKER, "demo", VERSION, {"settings": settings, "complete": True})
     return folder
 
@@ -117,18 +103,15 @@ def _plant_copies(folder: Path, table: pd.DataFrame) -> None:
 
 
 def _pictures(folder: Path, tables: dict[str, pd.DataFrame]) -> list[Path]:
-    return [
-        folder / "jpeg" / part / f"{id}.jpg" for part, table in tables.items() for id in table["image_name"]
-    ]
+    jpeg = folder / "jpeg"
+    return [jpeg / part / f"{id}.jpg" for part, table in tables.items() for id in table["image_name"]]
 
 
 def _tables(rows: int, test_rows: int, seed: int) -> dict[str, pd.DataFrame]:
     rng = np.random.default_rng(seed)
     images, patients = rng.choice(10**7, (2, rows + test_rows), replace=False)
-    return {
-        "train": _table(rng, images[:rows], patients[:rows]),
-        "test": _table(rng, images[rows:], patients[rows:]),
-    }
+    train = _table(rng, images[:rows], patients[:rows])
+    return {"train": train, "test": _table(rng, images[rows:], patients[rows:])}
 
 
 def _table(rng: np.random.Generator, images: np.ndarray, patients: np.ndarray) -> pd.DataFrame:
@@ -151,10 +134,8 @@ def _table(rng: np.random.Generator, images: np.ndarray, patients: np.ndarray) -
             "patient_id": [f"IP_{number:07d}" for number in patients[patient]],
             "sex": np.where(male, "male", "female"),
             "age_approx": np.where((rng.random(rows) < 0.01)[patient], np.nan, age),
-            "anatom_site_general_challenge": rng.choice(list(_SITES), rows, p=list(_SITES.values())),
-            "diagnosis": np.where(
-                target, "melanoma", rng.choice(list(_BENIGN), rows, p=list(_BENIGN.values()))
-            ),
+            "anatom_site_general_challenge": rng.choice(_SITES, rows, p=_SITE_SHARES),
+            "diagnosis": np.where(target, "melanoma", rng.choice(_BENIGN, rows, p=_BENIGN_SHARES)),
             "benign_malignant": np.where(target, "malignant", "benign"),
             "target": target,
             # What the picture shows. The classes overlap, which caps the AUC at about 0.93.
@@ -178,14 +159,12 @@ def draw_lesion(rng: np.random.Generator, size: int, atypia: float, tan: float, 
 
     y, x = (np.mgrid[:size, :size] + 0.5) / size * 2 - 1
     place = (x + 1j * y - complex(*rng.normal(0, 0.07, 2))) * np.exp(1j * rng.uniform(0, np.pi))
-    distance = np.hypot(place.real, place.imag * rng.uniform(1, 1.35)) / (
-        rng.uniform(0.38, 0.56) + 0.12 * sign()
-    )
+    distance = np.hypot(place.real, place.imag * rng.uniform(1, 1.35))
+    distance /= rng.uniform(0.38, 0.56) + 0.12 * sign()
     distance += 0.05 * noise(4) + (0.02 + 0.13 * sign()) * (noise(8) + 0.5 * noise(18))
 
-    skin = (
-        _mix(_PALE_SKIN, _TANNED_SKIN, tan) + rng.normal(0, 3, 3) + (3 * noise(5) + 2 * noise(32))[..., None]
-    )
+    tone = _mix(_PALE_SKIN, _TANNED_SKIN, tan) + rng.normal(0, 3, 3)
+    skin = tone + (3 * noise(5) + 2 * noise(32))[..., None]
     depth = 0.05 + 0.75 * sign() + 0.22 * (1 - distance) + 0.07 * noise(28) + 0.16 * sign() * noise(7)
     lesion = _mix(_LIGHT_BROWN, _DARK_BROWN, depth.clip(-0.1, 1.2))
     lesion = _mix(lesion, _BLUE_GREY, sign() * _soft(3 * noise(6) - 1))

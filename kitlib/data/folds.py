@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from kitlib._arguments import whole_number
 from kitlib._errors import KitError, some, warn
+from kitlib.data import limits
 from kitlib.data.ids import bare_ids
 from kitlib.data.tables.table import (
     FOLD,
@@ -21,12 +23,13 @@ from kitlib.data.tables.table import (
     find_column,
     fold_numbers,
     group_keys,
+    hard_labels,
     label_matrix,
     linked,
     take,
 )
 
-_SEED = 42
+_FOLDS, _SEED = 5, 42
 _CANDIDATES = 400
 _ROUNDS = 200
 _BANDS = 10
@@ -36,7 +39,7 @@ _SEARCHED_CLASSES, _SEARCHED_CELLS = 1024, 50_000_000
 
 def make_folds(
     table: Table,
-    k: int = 5,
+    k: int = _FOLDS,
     seed: int = _SEED,
     *,
     duplicates: pd.DataFrame | None = None,
@@ -50,7 +53,7 @@ def make_folds(
 
     Args:
         table: A table with labels.
-        k: The number of folds.
+        k: The number of folds, up to 100.
         seed: Another seed deals other folds.
         duplicates: Pairs of ids to keep in one fold, in the first two columns, as in `audit(...).duplicates`.
         shards: A column of shard numbers. Whole shards are then dealt out as the reference notebook does,
@@ -69,21 +72,24 @@ def make_folds(
         1     4       2          1
     """
     check_table(table)
-    k, seed = whole_number("k", k, 2), whole_number("seed", seed, 0, 2**32 - 1)
+    k, seed = whole_number("k", k, 2, limits.MAX_FOLDS), whole_number("seed", seed, 0, 2**32 - 1)
     strata = _strata(table)
     if FOLD in table.frame and not replace:
         folds = fold_numbers(table)
         count = len(np.unique(folds[folds >= 0]))
-        if k != count or seed != _SEED or duplicates is not None or shards is not None:
-            warn(
-                f"The table's own 'fold' column, with {count} folds, is used as it is, and the other "
-                "arguments are not. Pass replace=True to make new folds."
+        parted = (
+            duplicates is not None and pd.Series(folds).groupby(_units(table, duplicates)).nunique().max() > 1
+        )
+        if k not in (_FOLDS, count) or seed != _SEED or parted or shards is not None:
+            raise KitError(
+                f"The table's own 'fold' column, with {count} folds, does not follow `k`, `seed`, "
+                "`duplicates` or `shards`. Pass replace=True to make new folds, or leave those out."
             )
+        if k != count:
+            warn(f"The table's own 'fold' column, with {count} folds, is used as it is.")
     elif shards is not None:
         if duplicates is not None:
-            raise KitError(
-                "`shards` fixes the folds, so `duplicates` cannot change them. Pass one of the two."
-            )
+            raise KitError("`shards` fixes the folds, so `duplicates` cannot change them. Pass only one.")
         table, folds = _deal_shards(table, shards, k, seed)
         strata = _strata(table)
     else:
@@ -110,8 +116,6 @@ def check_folds(table: Table) -> None:
 
 def _strata(table: Table) -> Any:
     """A sparse [row, stratum] of what to spread: classes, labels, grades, or bands of a target."""
-    from scipy import sparse
-
     check_cases(table)
     check_class_count(table)
     rows, width = np.arange(len(table)), len(table.classes)
@@ -122,18 +126,13 @@ def _strata(table: Table) -> Any:
         bands = (pd.DataFrame(labels).rank(method="min").to_numpy("int64") - 1) * _BANDS // len(table)
         rows, columns, width = rows.repeat(width), (bands + _BANDS * np.arange(width)).ravel(), width * _BANDS
     else:
-        labels = label_matrix(table)
-        if (soft := ((labels != 0) & (labels != 1)).any(axis=1)).any():
-            raise KitError(
-                f"The labels of {some(table.ids[soft])} lie between 0 and 1, and a fold cannot be scored on "
-                "those. Round them, train on these rows as external data, or read the table with "
-                'task="regression".'
-            )
+        labels = hard_labels(table)
         (rows, columns), width = np.nonzero(labels), labels.shape[1]
     if (labels == labels[0]).all():
         raise KitError(
             f"Every row has the same label in {table.target!r}, and a single class can be neither learnt nor "
-            "scored. Check the `target` column and `positive`."
+            "scored. Check the `target` column and `positive`. Shares count as the label that they are "
+            'nearest to: if they are amounts, pass task="regression".'
         )
     return sparse.csr_array((np.ones(len(rows), "int32"), (rows, columns)), shape=(len(table), width))
 
@@ -147,11 +146,10 @@ def _check_classes(table: Table, strata: Any, folds: np.ndarray) -> None:
         )
     if table.case is not None:
         cases, first = case_numbers(table)
-        if (apart := folds != folds[first[cases]]).any():
+        if len(split := table.frame[table.case][folds != folds[first[cases]]].unique()):
             raise KitError(
-                f"Cases of '{table.case}' are in more than one fold: "
-                f"{some(table.frame[table.case][apart].unique())}. Put each in one fold, or call "
-                "make_folds(table, replace=True)."
+                f"Cases of '{table.case}' are in more than one fold: {some(split)}. Put each in one fold, or "
+                "call make_folds(table, replace=True)."
             )
     if table.task == "binary":
         positive = strata.sum(axis=1) > 0
@@ -169,32 +167,26 @@ def _units(table: Table, duplicates: pd.DataFrame | None) -> np.ndarray:
     units = pd.factorize(group_keys(table))[0]
     if duplicates is not None:
         if not isinstance(duplicates, pd.DataFrame) or duplicates.shape[1] < 2:
+            raise KitError("`duplicates` must be a DataFrame that starts with two columns of ids.")
+        index = pd.Index(ids)
+        rows = np.array([index.get_indexer(bare_ids(map(str, duplicates.iloc[:, side]))) for side in (0, 1)])
+        # An audit names the set of each id, and may have found copies in other sets alone.
+        if rows.size and (rows < 0).all() and "set_a" not in duplicates:
             raise KitError(
-                "`duplicates` must be a DataFrame that starts with two columns of ids: audit(...).duplicates."
+                "No id in `duplicates` is in this table. Spell them as its ids, or leave them out."
             )
-        rows = np.array(
-            [pd.Index(ids).get_indexer(bare_ids(map(str, duplicates.iloc[:, side]))) for side in (0, 1)]
-        )
-        if rows.size and (rows < 0).all():
-            warn("No id in `duplicates` is in this table, so they do not change the folds.")
         # Ids from outside the table are nodes too: two copies of one test image are copies of each other.
         outside = pd.factorize(duplicates.iloc[:, :2].to_numpy().T.ravel())[0].reshape(rows.shape)
         ends = np.where(rows >= 0, units[rows], len(ids) + outside)
         units = linked(ends[0], ends[1], len(ids) + rows.size)[units]
-    order = np.array(sorted(range(len(ids)), key=ids.tolist().__getitem__))
-    numbered = np.empty(len(ids), "int64")
-    numbered[order] = pd.factorize(units[order])[0]
-    return numbered
+    order = np.argsort(ids, kind="stable")
+    return pd.factorize(units[order])[0][np.argsort(order)]
 
 
 def _deal_groups(table: Table, strata: Any, units: np.ndarray, k: int, seed: int) -> np.ndarray:
-    from scipy import sparse
-
     sizes = np.bincount(units)
     if len(sizes) < k:
-        raise KitError(
-            f"k={k} folds need {k} groups, and the table has {len(sizes)}. Lower k, or check `group`."
-        )
+        raise KitError(f"k={k} folds need {k} groups, and the table has {len(sizes)}. Lower k.")
     per_class = sparse.csr_array((np.ones(len(units), "int32"), (units, np.arange(len(units))))) @ strata
     if table.task != "binary":
         rare = np.flatnonzero((per_class > 0).sum(axis=0) < k)
@@ -253,10 +245,8 @@ def _deal_shards(table: Table, column: str, k: int, seed: int) -> tuple[Table, n
     if len(numbers) < k:
         raise KitError(f"k={k} folds need {k} shards, and '{column}' has {len(numbers)}. Lower k.")
     if not used.all():
-        warn(
-            f"{(~used).sum():,} rows are in no shard ('{column}' is -1) and are left out: "
-            f"{some(table.ids[~used])}."
-        )
+        left = table.ids[~used]
+        warn(f"{len(left):,} rows are in no shard ('{column}' is -1) and are left out: {some(left)}.")
     # The reference notebook's split: scikit-learn's KFold(k, shuffle=True, random_state=seed).
     fold_of = np.empty(len(numbers), "int64")
     for fold, chosen in enumerate(np.array_split(np.random.RandomState(seed).permutation(len(numbers)), k)):
@@ -273,9 +263,7 @@ def deal(counts: np.ndarray, k: int, seed: int) -> np.ndarray:
     order = rng.permutation(len(counts))
     counts = np.ascontiguousarray(counts[order], dtype="int32")
     whole_rows = counts.view(f"V{counts.itemsize * counts.shape[1]}").ravel()
-    _, first, kind_of, copies = np.unique(
-        whole_rows, return_index=True, return_inverse=True, return_counts=True
-    )
+    _, first, kind_of, copies = np.unique_all(whole_rows)
     kinds = counts[first] / np.sqrt(np.maximum(counts.sum(axis=0), 1))
 
     # Groups with equal counts are interchangeable, so only how many of each kind a fold holds is searched.
@@ -292,9 +280,8 @@ def deal(counts: np.ndarray, k: int, seed: int) -> np.ndarray:
             break
 
     folds = np.empty(len(counts), "int64")
-    folds[order[np.argsort(kind_of, kind="stable")]] = np.repeat(
-        np.tile(np.arange(k), len(kinds)), held.T.ravel()
-    )
+    fold_of_each_kind = np.tile(np.arange(k), len(kinds))
+    folds[order[np.argsort(kind_of, kind="stable")]] = np.repeat(fold_of_each_kind, held.T.ravel())
     return folds
 
 

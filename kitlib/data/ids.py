@@ -19,15 +19,7 @@ _EXTENSION = re.compile(r"\.(jpe?g|png|tiff?|webp|bmp|dcm|dicom)$", re.IGNORECAS
 
 @cache
 def _image_extensions() -> frozenset[str]:
-    others = (
-        "BUFR",
-        "EPS",
-        "GRIB",
-        "HDF5",
-        "MPEG",
-        "WMF",
-        "IPTC",
-    )  # Pillow knows them, but draws none itself.
+    others = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF", "IPTC")  # Pillow knows them, but draws none.
     pillows = Image.registered_extensions().items()
     known = {extension for extension, format in pillows if format in Image.OPEN and format not in others}
     return frozenset({*known, ".mpo", ".dcm", ".dicom", ".npy"})
@@ -63,9 +55,8 @@ def list_folder(folder: Path, within: str = "") -> tuple[list[str], list[str]]:
     with os.scandir(folder / within) as entries:
         for entry in entries:
             if not entry.name.startswith((".", "__MACOSX")):
-                (folders if entry.is_dir() else files).append(
-                    f"{within}/{entry.name}" if within else entry.name
-                )
+                name = f"{within}/{entry.name}" if within else entry.name
+                (folders if entry.is_dir() else files).append(name)
     return files, folders
 
 
@@ -84,9 +75,7 @@ def walk_down(folder: Path, subfolders: list[str]) -> Iterator[tuple[list[str], 
                 continue
             listed, within = list_folder(folder, subfolder)
             if (count := count + len(listed) + len(within)) > limits.MAX_ROWS:
-                raise KitError(
-                    f"'{folder}' holds more than {limits.MAX_ROWS:,} files. Pass a folder further down."
-                )
+                raise KitError(f"'{folder}' holds more than {limits.MAX_ROWS:,} files. Pass a subfolder.")
             own = {image_stem(file.rpartition("/")[2]) for file in listed if has_image_extension(file)}
             if above.isdisjoint(own):
                 files += listed

@@ -23,7 +23,8 @@ _compiled: OrderedDict[object, jax.stages.Compiled] = OrderedDict()
 
 def compile_once(lowered: jax.stages.Lowered, hardware: Hardware) -> jax.stages.Compiled:
     text = lowered.as_text()
-    key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, hardware)
+    shapes = tuple(jax.tree.leaves(lowered.in_avals))  # The text lacks the arguments that go unused.
+    key = (hashlib.sha256(text.encode()).digest(), shapes, lowered.in_tree, lowered.out_tree, hardware)
     compiled = _compiled.pop(key, None) or lowered.compile()
     if "python_cpu_callback" not in text and "host_transfer" not in text:  # The text does not say which one.
         _compiled[key] = compiled
@@ -72,16 +73,12 @@ def _is_ours(folder: Path) -> bool:
 def _prune(folder: Path) -> None:
     """Drop the oldest entries, and any that is not whole: JAX would fail to read it, and never replace it."""
     with suppress(OSError):  # Another run may be doing the same.
-        entries = sorted(
-            folder.glob("jit_*-cache"), key=lambda one: ("_step" in one.name, one.stat().st_mtime)
-        )
+        entries = list(folder.glob("jit_*-cache"))
+        entries.sort(key=lambda one: ("_step" in one.name, one.stat().st_mtime))
         for age, entry in enumerate(reversed(entries)):
             size = _size_file(entry)
-            if (
-                age >= _ON_DISK
-                or not size.exists()
-                or size.read_bytes() != str(entry.stat().st_size).encode()
-            ):
+            whole = size.exists() and size.read_bytes() == str(entry.stat().st_size).encode()
+            if age >= _ON_DISK or not whole:
                 for path in folder.glob(entry.name.removesuffix("cache") + "*"):
                     remove(path)
 

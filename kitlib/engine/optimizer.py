@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kitlib._functions import calling, mistake
-from kitlib.config.recipe import Config
+from kitlib.config.config import Config
 
 _ADAMW_DECAY = 0.01
 
@@ -20,9 +20,7 @@ class Updater:
     ) -> None:
         """`depths` counts the backbone's blocks above each variable, and is None for those of the head."""
         self._config, self._depths = config, depths
-        self._is_kernel = [
-            "kernel" in variable.name or variable.name == "embeddings" for variable in variables
-        ]
+        self._is_kernel = ["kernel" in one.name or one.name == "embeddings" for one in variables]
         self.keras = _keras_optimizer(config)
         if config.clip_norm:
             self.keras.global_clipnorm = config.clip_norm
@@ -69,12 +67,9 @@ class Updater:
 
     def _bounded(self, weights: list[Any]) -> list[Any]:
         low, high = self._config.clip_weight_min, self._config.clip_weight_max
-        if low is not None or high is not None:
-            weights = [
-                jnp.clip(w, low, high) if kernel else w
-                for w, kernel in zip(weights, self._is_kernel, strict=True)
-            ]
-        return weights
+        if low is None and high is None:
+            return weights
+        return [jnp.clip(one, low, high) if self._is_kernel[n] else one for n, one in enumerate(weights)]
 
     def average(self, averaged: Any, weights: Any, state: list[Any]) -> Any:
         # The decay starts low, or a short run's average would still be its initial weights.

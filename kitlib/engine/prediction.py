@@ -1,13 +1,15 @@
 """Predicting rows with one or more sets of weights, decoding each image once for all of them."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from kitlib.engine.step import PredictionStep, Weights, explaining_memory
+from kitlib.data.tables.table import Table
+from kitlib.engine.cases import Joiner
+from kitlib.engine.step import PredictionStep, Weights
 from kitlib.hardware.mesh import to_host
 from kitlib.inputs.batches import PredictionBatches
 from kitlib.inputs.feeder import Feeder
@@ -20,10 +22,11 @@ Member = tuple[Weights, Mapping[str, np.ndarray]]  # Weights on the devices, and
 
 class Predictor:
     def __init__(
-        self, step: PredictionStep, pixels: Pixels, rows: np.ndarray, ids: np.ndarray, views: int
+        self, step: PredictionStep, pixels: Pixels, rows: np.ndarray, table: Table, views: int
     ) -> None:
-        self._step, self._pixels = step, pixels
-        self.batches = PredictionBatches(step.config, rows, ids, step.batch, views)
+        """`table` is row for row with `rows`."""
+        self._step, self._pixels, self._index = step, pixels, step.index_of(table)
+        self.batches = PredictionBatches(step.config, rows, table.ids, step.batch, views, self._index)
         self._own = step.placement.own_rows(step.batch)
 
     @property
@@ -36,26 +39,44 @@ class Predictor:
         activation: Callable[[np.ndarray], np.ndarray] = lambda outputs: outputs,
         on_call: Callable[[int], object] = lambda done: None,
     ) -> np.ndarray:
-        """[member, row, output]: the mean over the views of the activated outputs."""
-        batches, compiled = self.batches, self._step.compiled
-        sums: dict[tuple[int, int], Any] = {}
-        pending: deque[tuple[tuple[int, int], Any]] = deque()
+        """[member, row, output]: the mean over the views of the activated outputs.
 
-        def collect(keep: int) -> None:
-            while len(pending) > keep:
-                place, outputs = pending.popleft()
-                outputs = to_host(outputs).astype(np.float64).reshape(batches.size, -1)
-                sums[place] = sums.get(place, 0) + activation(outputs[batches.mask(place[1])])
+        Where a case's images are fused, each has the case's outputs, and after them its own attention.
+        """
+        batches, total, joiners = self.batches, None, self._joiners(members)
+        for member, number, view, outputs in self._outputs(members, on_call):
+            rows, outputs = (one[batches.mask(number)] for one in (batches.positions(number), outputs))
+            if joiners:
+                if not (joined := joiners[member][view].add(outputs)):
+                    continue
+                rows, outputs = joined
+            values = activation(outputs.astype(np.float64).reshape(len(rows), -1))
+            total = np.zeros((len(members), batches.total, values.shape[1])) if total is None else total
+            total[member, rows] += values
+        assert total is not None
+        return total / batches.views
 
-        with Feeder(self.device_batches(members)) as feeder, explaining_memory(self._step.config):
+    def _joiners(self, members: Sequence[Member]) -> list[list[Joiner]]:
+        if (index := self._index) is None:
+            return []
+        slots, unreadable = len(self._step.slots), getattr(self._pixels.images, "unreadable", ())
+        joins = [self._step.joining(weights) for weights, _ in members]
+        return [[Joiner(index, join, slots, unreadable) for _ in range(self.batches.views)] for join in joins]
+
+    def _outputs(
+        self, members: Sequence[Member], on_call: Callable[[int], object]
+    ) -> Iterator[tuple[int, int, int, np.ndarray]]:
+        """The member, the batch and the view, with the step's outputs."""
+        compiled = self._step.compiled
+        pending: deque[tuple[int, int, Any]] = deque()
+        with Feeder(self.device_batches(members)) as feeder:
             for call in range(self.calls):
-                for index, batch in enumerate(feeder.next()):
-                    pending.append(((index, call // batches.views), compiled(members[index][0], batch)))
-                    collect(keep=IN_FLIGHT)
+                for member, batch in enumerate(feeder.next()):
+                    pending.append((member, call, compiled(members[member][0], batch)))
+                    while len(pending) > (IN_FLIGHT if call + 1 < self.calls else 0):
+                        whose, done, outputs = pending.popleft()
+                        yield whose, *divmod(done, self.batches.views), to_host(outputs)
                 on_call(call + 1)
-            collect(keep=0)
-        rows = [[sums[index, number] for number in range(batches.count)] for index in range(len(members))]
-        return np.stack([np.concatenate(parts) for parts in rows]) / batches.views
 
     def device_batches(self, members: Sequence[Member]) -> Generator[list[dict[str, Any]], None, None]:
         """For each view of each batch, the step's input for each member."""

@@ -19,16 +19,14 @@ def rematerialised(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, with the same gradients."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     program = traced.jaxpr
-    values = dict(
-        zip([*program.constvars, *program.invars], [*traced.consts, *jax.tree.leaves(arguments)], strict=True)
-    )
+    given = [*traced.consts, *jax.tree.leaves(arguments)]
+    values = dict(zip([*program.constvars, *program.invars], given, strict=True))
     last_use = {one: place for place, step in enumerate(program.eqns) for one in _variables(step.invars)}
     last_use |= dict.fromkeys(_variables(program.outvars), len(program.eqns))
     for start, stop in pairwise(_cuts(program, last_use)):
         steps = program.eqns[start:stop]
-        inputs = list(
-            dict.fromkeys(one for step in steps for one in _variables(step.invars) if one in values)
-        )
+        read = dict.fromkeys(one for step in steps for one in _variables(step.invars))
+        inputs = [one for one in read if one in values]
         outputs = [one for step in steps for one in step.outvars if last_use.get(one, 0) >= stop]
         piece = program.replace(constvars=[], invars=inputs, outvars=outputs, eqns=steps)
         results = jax.checkpoint(partial(jax.core.eval_jaxpr, piece, []))(*(values[one] for one in inputs))

@@ -1,30 +1,35 @@
 """The training step and the prediction step. Each is compiled once, ahead of time, for fixed shapes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from kitlib._errors import KitError
-from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, passes_of, shape_of
-from kitlib.engine.compile_cache import compile_once
-from kitlib.engine.losses import auxiliary_loss, mean_loss
+from kitlib.config.blueprint import Blueprint, Head
+from kitlib.config.config import Config, passes_of
+from kitlib.config.footprint import Footprint
+from kitlib.data.tables.table import Table
+from kitlib.engine.cases import Join
+from kitlib.engine.compile_cache import compilation_cache_in, compile_once
+from kitlib.engine.losses import whole_loss
 from kitlib.engine.optimizer import Updater
 from kitlib.engine.remat import rematerialised
 from kitlib.hardware.batch import global_batch
-from kitlib.hardware.mesh import Placement
+from kitlib.hardware.hosts import say
+from kitlib.hardware.mesh import Placement, to_host
 from kitlib.inputs.augmentation import effects
-from kitlib.inputs.batches import training_draws, view_draws
+from kitlib.inputs.batches import blank_batch
+from kitlib.inputs.example_index import Index, index_of
 from kitlib.inputs.keys import key
-from kitlib.inputs.targets import Scale, auxiliary_labels
 from kitlib.models.layers import building
 from kitlib.models.network import Network
+from kitlib.models.training_batch import training_on
 
 Weights = tuple[list[Any], list[Any]]  # Keras's trainable and non-trainable variables.
 State = dict[str, Any]
@@ -32,108 +37,169 @@ _RANDOM_STATE = "seed_generator_state"
 
 
 class PredictionStep:
-    """Any Keras model's outputs for one view of one global batch."""
+    """Any Keras model's outputs for one view of one global batch.
+
+    Of a network that fuses, it gives each image's features, which `joining` then takes case by case.
+    """
 
     def __init__(
-        self,
-        model: keras.Model,
-        config: Config,
-        placement: Placement,
-        metadata_sizes: Mapping[str, int],
-        precision: str,
+        self, model: keras.Model, config: Config, placement: Placement, sizes: dict[str, int], precision: str
     ) -> None:
         self.model, self.config, self.placement, self.precision = model, config, placement, precision
-        self.batch = global_batch(config.batch_size, placement.hardware.replicas)
-        self._metadata_sizes = metadata_sizes
+        self.examples = global_batch(config.batch_size, placement.hardware.replicas)
+        self.width, self._metadata_sizes = 1, sizes
+        self.slots: list[str] = []
+        self._part, self._joining = model, None
+
+    @classmethod
+    def of(cls, network: Network, placement: Placement, precision: str) -> "PredictionStep":
+        blueprint = network.blueprint
+        step = cls(network.logits, blueprint.config, placement, blueprint.metadata_sizes, precision)
+        if blueprint.config.fuse:
+            step.width, step.slots = blueprint.width, blueprint.slots
+            step._part, step._joining = network.around_fusion()
+        return step
+
+    @property
+    def batch(self) -> int:
+        """In images."""
+        return self.examples * self.width
+
+    def index_of(self, table: Table, name: str = "the table") -> Index | None:
+        return index_of(self.config, {name: table}, self.slots) if self._joining else None
+
+    def of_part(self, part: keras.Model, weights: Weights) -> Weights:
+        """Those of the model's weights that a view of some of its layers has."""
+        values = _by_variable(self.model, weights)
+        groups = (part.trainable_variables, part.non_trainable_variables)
+        trainable, fixed = ([values[id(one)] for one in group] for group in groups)
+        return trainable, fixed
+
+    def joining(self, weights: Weights) -> Join:
+        own = to_host(self.of_part(self._joining, weights))
+
+        def join(features: np.ndarray, present: np.ndarray) -> Any:
+            with _multiplying_in(self.precision):
+                return jax.device_get(self._join(own, features, present))
+
+        return join
+
+    @cached_property
+    def _join(self) -> Any:
+        model: keras.Model = self._joining
+        return jax.jit(lambda own, *inputs: model.stateless_call(*own, list(inputs), training=False)[0])
 
     def weights(self) -> Weights:
         """The model's present values, on the host."""
         return _values(self.model.trainable_variables), _values(self.model.non_trainable_variables)
 
+    def place(self, arrays: Any) -> Any:
+        """Send weights, or a whole state, to the devices."""
+        return self.placement.place(arrays, self.config.shard)
+
+    def placed_shapes(self, arrays: Any) -> Any:
+        def shape(one: Any) -> jax.ShapeDtypeStruct:
+            sharding = self.placement.sharding(one, self.config.shard)
+            return jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=sharding)
+
+        return jax.tree.map(shape, arrays)
+
     def inputs(self, batch: Mapping[str, Any]) -> Any:
-        images = effects.apply(batch["images"], batch["draws"])
+        images = effects.apply(batch["images"], batch["draws"], self.width)
         if self.placement.hardware.cores_per_replica > 1:
             images = jax.lax.with_sharding_constraint(images, self.placement.by_example_and_height)
         return {"image": images, **batch["metadata"]} if batch["metadata"] else images
 
     def lower(self) -> jax.stages.Lowered:
         def prediction_step(weights: Weights, batch: Mapping[str, Any]) -> Any:
-            return self.model.stateless_call(*weights, self.inputs(batch), training=False)[0].astype(
-                "float32"
-            )
+            own = self.of_part(self._part, weights)
+            outputs, _ = self._part.stateless_call(*own, self.inputs(batch), training=False)
+            return outputs.astype("float32")
 
-        draws = view_draws(self.config, np.zeros(1, np.uint64), 0, random=False)
         step = jax.jit(prediction_step, out_shardings=self.placement.everywhere)
         with _multiplying_in(self.precision):
-            return step.lower(
-                _shapes(self.weights(), self.placement.everywhere), self.batch_shapes(draws=draws)
-            )
+            return step.lower(self.placed_shapes(_variables(self.model)), self.batch_shapes())
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        with explaining_memory(self.config):
-            return compile_once(self.lower(), self.placement.hardware)
+        return compile_once(self.lower(), self.placement.hardware)
 
-    def batch_shapes(self, **one_row: Any) -> Any:
-        """Of a global batch, from one row of whatever it holds beside the images and the metadata."""
-        categories = sum(size > 0 for size in self._metadata_sizes.values())
-        widths = {
-            "categories": (categories, np.int32),
-            "numbers": (2 * (len(self._metadata_sizes) - categories), np.float32),
-        }
-        metadata = {name: np.empty((1, width), dtype) for name, (width, dtype) in widths.items() if width}
-        images = np.empty((1, *shape_of(self.config), 3), np.uint8)
-        return jax.tree.map(
-            lambda row: jax.ShapeDtypeStruct(
-                (self.batch, *row.shape[1:]), row.dtype, sharding=self.placement.by_example
-            ),
-            {"images": images, "metadata": metadata, **one_row},
-        )
+    def batch_shapes(self, heads: Sequence[Head] = ()) -> Any:
+        """Of a global batch: for prediction, or with `heads` for training."""
+
+        def whole(rows: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = (self.examples * len(rows), *rows.shape[1:])
+            return jax.ShapeDtypeStruct(shape, rows.dtype, sharding=self.placement.by_example)
+
+        return jax.tree.map(whole, blank_batch(self.config, self._metadata_sizes, self.width, heads))
 
 
 class TrainingStep:
-    """One update. The state holds "weights", "optimizer" and, where they are used, "average" and "tuning"."""
+    """One update. The state holds "weights", "optimizer" and, where they are used, "average" and "tuning".
+
+    Weights of frozen blocks are in "frozen" alone, and None stands in their place among the others.
+    """
 
     def __init__(self, blueprint: Blueprint, precision: str, placement: Placement) -> None:
         self.config, self.task, self.placement = blueprint.config, blueprint.task, placement
-        self.blueprint, self.network = blueprint, Network(blueprint, precision)
-        self.prediction = PredictionStep(
-            self.network.logits, self.config, placement, blueprint.metadata_sizes, precision
-        )
+        self.heads, self.network = blueprint.heads, Network(blueprint, precision)
+        self.prediction = PredictionStep.of(self.network, placement, precision)
         with building(precision, self.config.seed):
-            self.updater = Updater(
-                self.config, self.network.logits.trainable_variables, self.network.depths()
-            )
+            variables = self.network.logits.trainable_variables
+            self.updater = Updater(self.config, variables, self.network.depths())
+
+    @classmethod
+    def of_shapes(cls, blueprint: Blueprint, precision: str, placement: Placement) -> "TrainingStep":
+        """One whose variables hold no values. It can be measured and lowered, however large it is."""
+        built: list[TrainingStep] = []
+        jax.eval_shape(lambda: built.append(cls(blueprint, precision, placement)))
+        return built[0]
 
     def initial_state(self, fold: int = 0, weights: Weights | None = None, steps_per_epoch: int = 0) -> State:
         """From these weights, or else the model's own. Each fold has its own stream of dropout."""
         trainable, fixed = weights or self.prediction.weights()
         salt = np.array([key(fold)[0] >> 33, 0], np.uint32)
-        names = (variable.name for variable in self.network.logits.non_trainable_variables)
-        fixed = [
-            value ^ salt if name == _RANDOM_STATE else value for name, value in zip(names, fixed, strict=True)
-        ]
-        state: State = {"weights": (trainable, fixed), "optimizer": _values(self.updater.keras.variables)}
+        is_random = [one.name == _RANDOM_STATE for one in self.network.logits.non_trainable_variables]
+        fixed = [value ^ salt if is_random[place] else value for place, value in enumerate(fixed)]
+        return self._state((trainable, fixed), _values(self.updater.keras.variables), steps_per_epoch)
+
+    def state_shapes(self) -> State:
+        state = self._state(_variables(self.network.logits), list(self.updater.keras.variables), 0)
+        return self.prediction.placed_shapes(state)
+
+    def footprint(self, devices: int) -> Footprint:
+        state = self.state_shapes()
+        gradients = state["weights"][0] * min(passes_of(self.config), 2)  # Passes also hold their sum.
+        parts = (state, gradients, evaluated(state))
+        return Footprint(self.config, devices, *map(jax.tree.leaves, parts))
+
+    def _state(self, weights: Weights, optimizer: list[Any], steps_per_epoch: int) -> State:
+        state: State = {"weights": (weights[0], self._only(weights[1], frozen=False)), "optimizer": optimizer}
+        if self.network.frozen:
+            state["frozen"] = self._only(weights[1], frozen=True)
         if tuning := self.updater.tuning(steps_per_epoch):
             state["tuning"] = tuning
         return {**state, "average": state["weights"]} if self.config.ema else state
 
+    def _only(self, fixed: list[Any], *, frozen: bool) -> list[Any]:
+        pairs = zip(self.network.logits.non_trainable_variables, fixed, strict=True)
+        return [value if (id(one) in self.network.frozen) == frozen else None for one, value in pairs]
+
     def _gradients(self, weights: Weights, batch: Mapping[str, Any], frozen: bool) -> tuple[Any, Any, Any]:
         """The batch's loss, the non-trainable variables after it, and the gradients of the others."""
-        forward = self._frozen_forward if frozen else self._forward
-        if self.config.remat and not frozen:
-            forward = partial(rematerialised, forward)
+
+        def forward(weights: Weights, inputs: Any, labels: Any) -> Any:
+            with training_on(inputs["present"] if self.config.fuse else None, labels):
+                return (self._frozen_forward if frozen else self._forward)(weights, inputs)
 
         def loss_of(trainable: list[Any], fixed: list[Any], part: Mapping[str, Any]) -> tuple[Any, list[Any]]:
-            logits, fixed, penalties = forward((trainable, fixed), part["inputs"])
-            main, auxiliary = logits[:, : self.task.outputs], logits[:, self.task.outputs :]
-            loss = mean_loss(self.config, self.task, part["labels"], main, part["weights"])
-            loss += auxiliary_loss(self.blueprint, part["auxiliary"], auxiliary, batch["auxiliary"])
+            run = partial(rematerialised, forward) if self.config.remat and not frozen else forward
+            logits, fixed, penalties = run((trainable, fixed), part["inputs"], part["targets"][0]["labels"])
+            loss = whole_loss(self.heads, part["targets"], logits)
             return loss + sum(penalty.sum() for penalty in penalties), fixed
 
         # Mixing pairs images from all over the batch, so it comes before the batch is divided.
-        whole = {name: batch[name] for name in ("labels", "weights", "auxiliary")}
-        whole["inputs"] = self.prediction.inputs(batch)
+        whole = {"inputs": self.prediction.inputs(batch), "targets": batch["targets"]}
         differentiated, passes = jax.value_and_grad(loss_of, has_aux=True), passes_of(self.config)
         if passes == 1:
             (loss, fixed), gradients = differentiated(*weights, whole)
@@ -143,8 +209,12 @@ class TrainingStep:
             (loss, fixed), gradients = differentiated(weights[0], so_far[0], part)
             return (fixed, jax.tree.map(lambda total, one: total + one / passes, so_far[1], gradients)), loss
 
-        # A pass takes every so many rows: as many from each replica, and the same on any number of them.
-        parts = jax.tree.map(lambda rows: rows.reshape(-1, passes, *rows.shape[1:]).swapaxes(0, 1), whole)
+        def in_passes(rows: jax.Array) -> jax.Array:
+            """Each takes every so many examples: as many from each replica, and the same on any number."""
+            by_example = rows.reshape(self.prediction.examples // passes, passes, -1, *rows.shape[1:])
+            return by_example.swapaxes(0, 1).reshape(passes, -1, *rows.shape[1:])
+
+        parts = jax.tree.map(in_passes, whole)
         start = weights[1], jax.tree.map(jax.numpy.zeros_like, weights[0])
         (fixed, gradients), losses = jax.lax.scan(one_pass, start, parts)
         return losses.mean(), fixed, gradients
@@ -156,13 +226,7 @@ class TrainingStep:
     def _frozen_forward(self, weights: Weights, inputs: Any) -> Any:
         """The same, with the backbone in evaluation mode and without its backward pass."""
         model, backbone, head = self.network.logits, self.network.backbone, self.network.head()
-        variables = [*model.trainable_variables, *model.non_trainable_variables]
-        values = dict(zip(map(id, variables), [*weights[0], *weights[1]], strict=True))
-
-        def own(part: keras.Model) -> list[list[Any]]:
-            groups = (part.trainable_variables, part.non_trainable_variables)
-            return [[values[id(one)] for one in group] for group in groups]
-
+        values, own = _by_variable(model, weights), partial(self.prediction.of_part, weights=weights)
         metadata = dict(inputs) if isinstance(inputs, dict) else {"image": inputs}
         still = jax.lax.stop_gradient(own(backbone))
         features, _ = backbone.stateless_call(*still, metadata.pop("image"), training=False)
@@ -174,53 +238,48 @@ class TrainingStep:
     def lower(self) -> jax.stages.Lowered:
         def training_step(state: State, batch: Mapping[str, Any], rate: Any) -> tuple[State, Any]:
             tuning = state.get("tuning", {})
-            frozen, free = (partial(self._gradients, state["weights"], batch, one) for one in (True, False))
+            before = with_frozen(state["weights"], state)
+            frozen, free = (partial(self._gradients, before, batch, one) for one in (True, False))
             if self.config.freeze_epochs:  # Both are in the one program, so the thaw compiles nothing.
                 found = jax.lax.cond(self.updater.is_frozen(state["optimizer"], tuning), frozen, free)
             else:
                 found = free() if self.config.backbone_lr else frozen()
             loss, fixed, gradients = found
-            trainable, optimizer = self.updater.update(
-                state["optimizer"], gradients, state["weights"][0], rate, tuning
-            )
-            after = {**state, "weights": (trainable, fixed), "optimizer": optimizer}
+            weights = state["weights"][0]
+            trainable, optimizer = self.updater.update(state["optimizer"], gradients, weights, rate, tuning)
+            after = {**state, "weights": (trainable, self._only(fixed, frozen=False)), "optimizer": optimizer}
             if "average" in state:
                 after["average"] = self.updater.average(state["average"], after["weights"], optimizer)
             return after, loss
 
-        everywhere, labels = self.placement.everywhere, np.zeros((1, self.task.outputs), np.float32)
-        heads = self.blueprint.auxiliary_sizes.items()
-        batch = self.prediction.batch_shapes(
-            draws=training_draws(self.config, np.zeros(1, np.uint64))[0],
-            labels=labels,
-            weights=self.task.loss_weights(labels, np.arange(1), None),
-            auxiliary={name: auxiliary_labels(classes, np.zeros(1), Scale()) for name, classes in heads},
-        )
-        step = jax.jit(training_step, out_shardings=everywhere, donate_argnums=0)
+        state, batch = self.state_shapes(), self.prediction.batch_shapes(self.heads)
+        rate = self.prediction.placed_shapes(np.float32(0))
+        layout = jax.tree.map(lambda one: one.sharding, (state, rate))
+        step = jax.jit(training_step, out_shardings=layout, donate_argnums=0)
         with _multiplying_in(self.prediction.precision):
-            return step.lower(
-                _shapes(self.initial_state(), everywhere), batch, _shapes(np.float32(0), everywhere)
-            )
+            return step.lower(state, batch, rate)
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        with explaining_memory(self.config):
-            return compile_once(self.lower(), self.placement.hardware)
+        return compile_once(self.lower(), self.placement.hardware)
 
-    def compile(self, meanwhile: Callable[[Callable[[], bool]], object]) -> None:
-        """Both steps side by side. `meanwhile` is given a function that says whether they are done."""
+    def compile(self, cache: Path, meanwhile: Callable[[Callable[[], bool]], object]) -> None:
+        """Both steps side by side, once. `meanwhile` is given a function that says whether they are done."""
+        if "compiled" in vars(self):
+            return
+        say("Compiling the steps, once for all folds. A large backbone takes minutes.")
         hardware = self.placement.hardware
-        with explaining_memory(self.config), ThreadPoolExecutor(2) as pool:
+        with compilation_cache_in(cache), ThreadPoolExecutor(2) as pool:
             # Tracing holds Python's lock, so only the compiler's own work goes to the threads.
             jobs = [pool.submit(compile_once, step.lower(), hardware) for step in (self, self.prediction)]
-            meanwhile(lambda: all(job.done() for job in jobs))
+            if hardware.hosts == 1:  # Several hosts each need only some of the images.
+                meanwhile(lambda: all(job.done() for job in jobs))
             self.compiled, self.prediction.compiled = (job.result() for job in jobs)
 
     def stored_weights(self, weights: Weights) -> list[np.ndarray]:
         """Host weights in the order of Keras's `model.weights`, which leaves out the random state."""
         model = self.network.logits
-        variables = [*model.trainable_variables, *model.non_trainable_variables]
-        values = dict(zip(map(id, variables), [*weights[0], *weights[1]], strict=True))
+        values = _by_variable(model, weights)
         return [values[id(weight)] for weight in model.weights]
 
     def weights_from(self, stored: list[np.ndarray], source: object) -> Weights:
@@ -233,30 +292,37 @@ class TrainingStep:
         return trainable, fixed
 
 
+def kept(state: State) -> Weights:
+    """The weights that are validated and kept, without the frozen ones."""
+    return state["average" if "average" in state else "weights"]
+
+
+def with_frozen(weights: Weights, state: State) -> Weights:
+    pairs = zip(weights[1], state.get("frozen", weights[1]), strict=True)
+    return weights[0], [frozen if own is None else own for own, frozen in pairs]
+
+
+def evaluated(state: State) -> Weights:
+    return with_frozen(kept(state), state)
+
+
+def changing(state: State) -> State:
+    return {name: part for name, part in state.items() if name != "frozen"}
+
+
 def _multiplying_in(precision: str) -> Any:
     """A TPU multiplies float32 in bfloat16 unless it is told otherwise."""
     return jax.default_matmul_precision("float32") if precision == "float32" else nullcontext()
+
+
+def _by_variable(model: keras.Model, weights: Weights) -> dict[int, Any]:
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    return dict(zip(map(id, variables), [*weights[0], *weights[1]], strict=True))
 
 
 def _values(variables: list[keras.Variable]) -> list[np.ndarray]:
     return [np.asarray(variable.value) for variable in variables]
 
 
-def _shapes(arrays: Any, sharding: jax.sharding.Sharding) -> Any:
-    return jax.tree.map(
-        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arrays
-    )
-
-
-@contextmanager
-def explaining_memory(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise KitError(
-            f"batch_size={config.batch_size} at {config.size} px does not fit in a device's memory. "
-            "Lower either, set micro_batch_size or remat=True, or use setup(cores_per_replica=2). "
-            "kit.preflight finds a size that fits, without a TPU."
-        ) from error
+def _variables(model: keras.Model) -> Weights:
+    return list(model.trainable_variables), list(model.non_trainable_variables)

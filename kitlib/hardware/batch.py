@@ -19,7 +19,7 @@ def global_batch(batch_size: int, replicas: int) -> int:
     >>> global_batch(32, 8)
     256
     """
-    return whole_number("batch_size", batch_size, 1) * whole_number("replicas", replicas, 1)
+    return whole_number("batch_size", batch_size, 1) * whole_number("replicas", replicas, 1, 65_536)
 
 
 def steps_per_epoch(n: int, batch_size: int, replicas: int) -> int:

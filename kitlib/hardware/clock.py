@@ -1,9 +1,13 @@
 """Projecting how long the work will take, and stopping in time, from what has been timed so far."""
 
+import time
+from collections.abc import Callable, Iterable
+
 from kitlib._arguments import real_number
 from kitlib.hardware import machine
 from kitlib.hardware.hosts import on_leader, say
 
+CHECKED_EVERY = 16  # Steps or prediction calls between looks at the clock.
 _SAFETY = 1.2
 
 
@@ -15,16 +19,42 @@ class Budget:
     def __init__(self, hours: float | None) -> None:
         self.hours = None if hours is None else real_number("hours", hours, "(0, inf)")
         self.step_seconds = self.call_seconds = self.save_seconds = 0.0  # Unknown until measured.
-        self.to_project: tuple[int, int] | None = None  # All the steps and prediction calls that are to come.
+        self._to_project: list[int] = []
 
-    def timed_step(self, seconds: float) -> None:
+    def expect(self, work: Iterable[tuple[int, int]]) -> None:
+        """Each fold's steps and prediction calls, to project the time from once a step is timed."""
+        self._to_project = list(map(sum, zip(*work, strict=True)))
+
+    def recall_step(self, seconds: float) -> None:
+        """From an earlier session, until one is timed here."""
+        self.step_seconds = self.step_seconds or seconds
+
+    def timed_step(self, seconds: float, steps: int = 0, calls: int = 0) -> None:
+        """`steps` and `calls` are left before the next save."""
         self.step_seconds = seconds
-        if work := self.to_project:
-            self.to_project = None
+        if work := self._to_project:
+            self._to_project = []
             say(
                 f"\rProjection from the first timed steps: {work[0]:,} steps of {seconds:.3f} s, and "
                 f"prediction, take about {duration(self.seconds(*work))}."
             )
+        if steps:
+            self.require(steps, calls)
+
+    def timing_calls(self, calls: int) -> Callable[[int], None]:
+        """What to tell how many of these prediction calls are done."""
+        began = time.perf_counter()
+
+        def on_call(done: int) -> None:
+            self.call_seconds = (time.perf_counter() - began) / done
+            if done % CHECKED_EVERY == 0:
+                self.require(calls=calls - done)
+
+        return on_call
+
+    def timed_write(self, seconds: float) -> None:
+        """One write may be under way when the last is asked for."""
+        self.save_seconds = max(self.save_seconds, 2 * seconds)
 
     def seconds(self, steps: int = 0, calls: int = 0) -> float:
         """For these training steps and prediction calls, and for saving their result."""

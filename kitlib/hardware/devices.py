@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kitlib._arguments import check_choice, whole_number
 from kitlib._errors import KitError, warn
 from kitlib._optional import prefer_jax_backend, tensorflow
-from kitlib.hardware import hosts as several_hosts
-from kitlib.hardware import machine
+from kitlib.hardware import hosts as several_hosts, machine
 
 _WHERE_TO_CHOOSE = {
     "kaggle": "Choose it under Settings > Accelerator, then restart the session: one can start without it.",
@@ -98,11 +99,9 @@ def setup(
     global _current
     check_choice("require", require, (None, "tpu", "gpu", "cpu", "accelerator"))
     simulate = None if simulate is None else whole_number("simulate", simulate, 1, 256)
-    cores_per_replica = whole_number("cores_per_replica", cores_per_replica, 1)
+    cores_per_replica = whole_number("cores_per_replica", cores_per_replica, 1, 256)
     if simulate and require in ("tpu", "gpu", "accelerator"):
-        raise KitError(
-            f"simulate={simulate} runs on the CPU, and require={require!r} forbids that. Drop one."
-        )
+        raise KitError(f"{simulate=} runs on the CPU, and {require=} forbids that. Drop one.")
     _check_keras_backend()
     _keep_libtpu_offline(hosts)
     if simulate:
@@ -141,17 +140,15 @@ def arrange(devices: Sequence[Any], cores_per_replica: int) -> Hardware:
     devices = sorted(devices, key=lambda device: (device.process_index, device.id))
     hosts = len({device.process_index for device in devices})
     check_cores(cores_per_replica, len(devices) // hosts)
-    ids = [device.id for device in devices]
+    ids = np.reshape([device.id for device in devices], (-1, cores_per_replica))
     grid = zip(*(getattr(device, "coords", (index,)) for index, device in enumerate(devices)), strict=True)
     return Hardware(
         platform=machine.platform(),
         accelerator=devices[0].platform,
-        replicas=len(devices) // cores_per_replica,
+        replicas=len(ids),
         cores_per_replica=cores_per_replica,
         topology=tuple(len(set(axis)) for axis in grid),
-        device_assignment=tuple(
-            tuple(ids[start : start + cores_per_replica]) for start in range(0, len(ids), cores_per_replica)
-        ),
+        device_assignment=tuple(map(tuple, ids.tolist())),
         hosts=hosts,
         _devices=tuple(devices),
     )
@@ -233,10 +230,9 @@ def _real_devices() -> list[Any]:
         devices, cause = [], str(error)
     if chips and not any(device.platform == "tpu" for device in devices):
         raise KitError(
-            f"This machine has {chips} TPU chip(s), but JAX cannot use them: {cause}. "
-            "Stop any other process or notebook that holds the TPU, unset JAX_PLATFORMS, and restart the "
-            "kernel. "
-            'If libtpu is missing: pip install "jax[tpu]". To use the CPU on purpose: kit.setup(simulate=1).'
+            f"This machine has {chips} TPU chip(s), but JAX cannot use them: {cause}. Stop any other process "
+            "or notebook that holds the TPU, unset JAX_PLATFORMS, and restart the kernel. If libtpu is "
+            'missing: pip install "jax[tpu]". To use the CPU on purpose: kit.setup(simulate=1).'
         )
     if devices[0].platform == "cpu" and machine.has_nvidia_gpu():
         warn('This machine has a GPU, but JAX sees only the CPU. To use it: pip install "jax[cuda12]".')

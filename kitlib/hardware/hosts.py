@@ -18,7 +18,7 @@ def join(hosts: int | str | None, host: int | None, coordinator: str | None) -> 
     if hosts is None and host is None and coordinator is None:
         return
     if explicit := hosts not in (None, "auto") and host is not None and bool(coordinator):
-        hosts = whole_number("hosts", hosts, 1)
+        hosts = whole_number("hosts", hosts, 1, 4096)
         host = whole_number("host", host, 0, hosts - 1)
     if not explicit and (hosts, host, coordinator) != ("auto", None, None):
         raise KitError(

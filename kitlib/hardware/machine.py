@@ -2,9 +2,13 @@
 
 import os
 import resource
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from subprocess import CompletedProcess
+
+from kitlib._files import PACKAGE
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 PROC = Path("/proc")
@@ -34,6 +38,12 @@ def tpu_chips() -> int:
 
 def has_nvidia_gpu() -> bool:
     return any((PROC / "driver/nvidia/gpus").glob("*"))
+
+
+def cpu_has_bfloat16() -> bool:
+    with suppress(OSError):
+        return "bf16" in (PROC / "cpuinfo").read_text()
+    return False
 
 
 def seconds_used() -> float:
@@ -71,6 +81,18 @@ def available_memory() -> int:
                 available = min(available, int((group / limit).read_text()) - resident)
     own = resource.getrlimit(resource.RLIMIT_AS)[0]
     return max(0, available if own == resource.RLIM_INFINITY else min(available, own - mapped))
+
+
+def child_environment(**settings: str) -> dict[str, str]:
+    """For a Python that imports what this one does, and leaves the chips to it."""
+    path = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
+    return {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu", **settings}
+
+
+def how_it_ended(child: CompletedProcess[bytes]) -> str:
+    last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-3:])[-600:]
+    cause = "It was killed, most likely for this machine's memory." if child.returncode == -9 else last_words
+    return f"ended with code {child.returncode}. {cause}"
 
 
 def _control_groups() -> list[Path]:

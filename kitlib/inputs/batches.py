@@ -1,20 +1,84 @@
 """What each batch holds, as pure functions of its number. The pixels come from pipeline.py."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib.config.recipe import Config, augment_of, shape_of
+from kitlib.config.blueprint import Head
+from kitlib.config.config import Config, augment_of, shape_of
 from kitlib.config.schedule import validates
 from kitlib.data.ids import bare_ids
 from kitlib.hardware.batch import global_batch, steps_per_epoch
 from kitlib.inputs.augmentation.draws import Draws, draw_effects, draw_mixing, warps
+from kitlib.inputs.example_index import NO_IMAGE, Index
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.keys import id_keys, key, shuffled
-from kitlib.inputs.targets import Scale, auxiliary_labels
+from kitlib.inputs.metadata import blank_inputs
+from kitlib.inputs.targets import Target, class_weights_of
+
+
+class Pictures(NamedTuple):
+    """The images of a batch, example by example. Padding repeats an example's first image."""
+
+    rows: np.ndarray
+    keys: np.ndarray
+    geometry: np.ndarray  # The keys for the flips and the warp, which a case may share.
+
+
+def pictures_of(
+    config: Config, index: Index, examples: np.ndarray, images: np.ndarray, keys: np.ndarray
+) -> Pictures:
+    if config.fuse is None:
+        return Pictures(examples, keys, keys)
+    rows, shared = (
+        np.where(images == NO_IMAGE, examples[:, None], images).ravel(),
+        keys.repeat(images.shape[1]),
+    )
+    own = key(shared, index.keys[rows])
+    return Pictures(rows, own, shared if augment_of(config).same_in_case else own)
+
+
+def training_inputs(
+    config: Config,
+    images: np.ndarray,
+    pictures: Pictures,
+    keys: np.ndarray,
+    metadata: Mapping[str, Any],
+    targets: Sequence[Target],
+) -> dict[str, Any]:
+    """All that the training step takes, but the pixels. `images` is [example, image]."""
+    augment, shape, present = augment_of(config), shape_of(config), images != NO_IMAGE
+    mixing, other = draw_mixing(augment, keys, shape)
+    draws = draw_effects(augment, pictures.keys, shape, pictures.geometry)
+    for name, values in mixing.items():  # An image is mixed only with one that is there.
+        draws[name] = values.repeat(images.shape[1], axis=0)
+        draws[name][~np.roll(present, 1, axis=0).ravel()] = 0
+
+    def mixed(values: np.ndarray) -> np.ndarray:
+        return values * (1 - other) + np.roll(values, 1, axis=0) * other
+
+    beside = {name: values[pictures.rows] for name, values in metadata.items()}
+    if config.fuse:
+        beside["present"] = present.astype(np.float32)
+    rows = pictures.rows[:: images.shape[1]]  # Every row of an example has its labels.
+    return {"draws": draws, "metadata": beside, "targets": [one.of_batch(rows, mixed) for one in targets]}
+
+
+def blank_batch(
+    config: Config, sizes: Mapping[str, int], width: int, heads: Sequence[Head]
+) -> dict[str, Any]:
+    """One example, made as the real ones are, for a step's shapes. Without `heads`, it is for prediction."""
+    rows, keys, metadata = np.zeros(width, int), np.zeros(width, np.uint64), blank_inputs(sizes)
+    targets = [Target(head, np.zeros((1, head.task.outputs)), np.ones(1), rows, rows, None) for head in heads]
+    if heads:
+        inputs = training_inputs(config, rows[None], Pictures(rows, keys, keys), keys[:1], metadata, targets)
+    else:
+        metadata = {name: values[rows] for name, values in metadata.items()}
+        inputs = {"draws": view_draws(config, keys, 0, random=False), "metadata": metadata}
+    return {"images": np.zeros((width, *shape_of(config), 3), np.uint8), **inputs}
 
 
 class TrainingBatches:
@@ -22,75 +86,79 @@ class TrainingBatches:
 
     def __init__(self, config: Config, examples: Examples, fold: int, replicas: int) -> None:
         self.config, self.fold = config, fold
+        self._index, self.width = examples.index, examples.width
         self.training_rows = examples.training_rows(fold)
         self.validation_rows = examples.validation_rows(fold)
-        sampler = Sampler(config, fold, self.training_rows, examples.positive)
+        labels, trained = examples.labels_for(fold), self._index.examples(self.training_rows)
+        sampler = Sampler(config, fold, trained, examples.task.scored(labels[0])[:, 0] >= 0.5)
         self.epoch_size = sampler.size
         self.size = global_batch(config.batch_size, replicas)
         self.steps = steps_per_epoch(self.epoch_size, config.batch_size, replicas)
         self._order = lru_cache(4)(sampler.order)
-        self._labels, self.outputs = examples.labels, examples.task.outputs
-        # From a whole pass, since a short epoch can lack a rare class.
-        self._weights = examples.task.loss_weights(
-            examples.labels, sampler.one_pass(0, 0), config.class_weights
-        )
-        self.scale = Scale.fit(examples.labels[self.training_rows]) if examples.task.scaled else Scale()
-        self._auxiliary = {
-            name: (classes, values, Scale.fit(values[self.training_rows, None]))
-            for name, (classes, values) in examples.auxiliary.items()
-        }
+        epoch = sampler.one_pass(0, 0)  # A whole pass, since a short epoch can lack a rare class.
+        by_class, weights = class_weights_of(examples.task, config.class_weights), examples.weights_for(fold)
+        weights = weights / weights[trained].mean()
+        self.targets = [
+            Target(head, own, weights, trained, epoch, None if head.share else by_class)
+            for head, own in zip(examples.blueprint(config).heads, labels, strict=True)
+        ]
+        self.scale = self.targets[0].scale
 
-    def rows(self, step: int) -> np.ndarray:
+    def examples(self, step: int) -> np.ndarray:
         epoch, positions = self._place(step)
         return self._order(epoch)[positions]
 
-    def keys(self, step: int) -> np.ndarray:
-        return key(self.config.seed, self.fold, *self._place(step))
+    def pictures(self, step: int, own: slice = slice(None)) -> Pictures:
+        """Those of the examples in `own`."""
+        return Pictures(*(one.reshape(self.size, -1)[own].ravel() for one in self._drawn(step)[1]))
 
     def inputs(self, step: int, metadata: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """All that the step takes, but the images."""
-        rows = self.rows(step)
-        draws, other = training_draws(self.config, self.keys(step))
+        return training_inputs(self.config, *self._drawn(step), metadata, self.targets)
 
-        def mixed(values: np.ndarray) -> np.ndarray:
-            return values * (1 - other) + np.roll(values, 1, axis=0) * other
+    def _drawn(self, step: int) -> tuple[np.ndarray, Pictures, np.ndarray]:
+        examples, keys = self.examples(step), key(self.config.seed, self.fold, *self._place(step))
+        images = self._index.images(examples, self.width, keys) if self.config.fuse else examples[:, None]
+        return images, pictures_of(self.config, self._index, examples, images, keys), keys
 
-        return {
-            "draws": draws,
-            "metadata": {name: values[rows] for name, values in metadata.items()},
-            "labels": mixed(self.scale.apply(self._labels[rows])),
-            "weights": mixed(self._weights[rows]),
-            "auxiliary": {
-                name: mixed(auxiliary_labels(classes, values[rows], scale))
-                for name, (classes, values, scale) in self._auxiliary.items()
-            },
-        }
+    def validation_calls(self, epoch: int) -> int:
+        return validates(self.config, epoch) * self._calls(len(self.validation_rows))
 
     def work(self, epochs_done: int = 0, test_rows: int = 0) -> tuple[int, int]:
         """The training steps and the prediction calls that the fold still needs."""
         epochs = range(epochs_done, self.config.epochs)
-        held_out, test = (-(-rows // self.size) for rows in (len(self.validation_rows), test_rows))
-        validations = sum(validates(self.config, epoch) for epoch in epochs)
-        return len(epochs) * self.steps, validations * held_out + self.config.tta * (held_out + test)
+        at_the_end = self._calls(len(self.validation_rows)) + self._calls(test_rows)
+        calls = sum(map(self.validation_calls, epochs)) + self.config.tta * at_the_end
+        return len(epochs) * self.steps, calls
+
+    def _calls(self, rows: int) -> int:
+        return -(-rows // (self.size * self.width))
 
     def _place(self, step: int) -> tuple[int, np.ndarray]:
         epoch, index = divmod(int(step), self.steps)
         return epoch, np.arange(index * self.size, (index + 1) * self.size)
 
 
-def training_draws(config: Config, keys: np.ndarray) -> tuple[Draws, np.ndarray]:
-    mixing, other = draw_mixing(augment_of(config), keys, shape_of(config))
-    return {**draw_effects(augment_of(config), keys, shape_of(config)), **mixing}, other
-
-
 class PredictionBatches:
     """`rows`, whose `ids` these are, in order and in batches of one size: the last repeats its last row."""
 
-    def __init__(self, config: Config, rows: np.ndarray, ids: np.ndarray, size: int, views: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        rows: np.ndarray,
+        ids: np.ndarray,
+        size: int,
+        views: int,
+        index: Index | None = None,
+    ) -> None:
+        """With an `index` of these rows, they come case by case."""
         self.config, self.size, self.views, self.total = config, size, views, len(rows)
         self.count = -(-len(rows) // size)
         self._rows = rows
+        self._order = index.members if index else np.arange(len(rows))
         self._id_keys = id_keys(bare_ids(ids))
+        self._geometry = (
+            self._id_keys[index.first] if index and augment_of(config).same_in_case else self._id_keys
+        )
         self.random = config.tta_views == "augment" and views > 1
         # Only a random warp or crop needs new pixels from the host. Other views are made on the chip.
         self.host_views = views if self.random and (warps(augment_of(config)) or config.crop_from) else 1
@@ -101,21 +169,22 @@ class PredictionBatches:
     def rows(self, batch: int) -> np.ndarray:
         return self._rows[self.positions(batch)]
 
-    def keys(self, batch: int, view: int) -> np.ndarray:
-        return key(self.config.seed, self._id_keys[self.positions(batch)], view)
+    def geometry(self, batch: int, view: int) -> np.ndarray:
+        return key(self.config.seed, self._geometry[self.positions(batch)], view)
 
     def draws(self, batch: int, view: int) -> Draws:
-        return view_draws(self.config, self.keys(batch, view), view, self.random)
+        keys = key(self.config.seed, self._id_keys[self.positions(batch)], view)
+        return view_draws(self.config, keys, view, self.random, self.geometry(batch, view))
 
     def positions(self, batch: int) -> np.ndarray:
-        return np.arange(batch * self.size, (batch + 1) * self.size).clip(max=self.total - 1)
+        return self._order.take(np.arange(batch * self.size, (batch + 1) * self.size), mode="clip")
 
 
-def view_draws(config: Config, keys: np.ndarray, view: int, random: bool) -> Draws:
+def view_draws(config: Config, keys: np.ndarray, view: int, random: bool, geometry: Any = None) -> Draws:
     """The same entries for every view, so that validation and all views share one compiled step."""
     if config.tta_views == "flips":
         return {"flips": np.tile(np.array([view & 1, view & 2, view & 4], bool), (len(keys), 1))}
-    draws = draw_effects(augment_of(config), keys, shape_of(config))
+    draws = draw_effects(augment_of(config), keys, shape_of(config), geometry)
     return draws if random else {name: np.zeros_like(values) for name, values in draws.items()}
 
 
@@ -135,9 +204,7 @@ class Sampler:
     def one_pass(self, epoch: int, number: int) -> np.ndarray:
         key = (*self._key, epoch, number)
         # np.resize repeats whole copies first, so up-sampling treats all rows alike.
-        drawn = [
-            np.resize(shuffled(rows, *key, part), count) for part, (rows, count) in enumerate(self._draws)
-        ]
+        drawn = [np.resize(shuffled(rows, *key, n), count) for n, (rows, count) in enumerate(self._draws)]
         return shuffled(np.concatenate(drawn), *key, "order")
 
 

@@ -1,6 +1,7 @@
 """The examples that a run can train on: the competition's rows, then the external ones."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -8,58 +9,85 @@ import pandas as pd
 from kitlib._arguments import as_list
 from kitlib._errors import KitError, some, warn
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import Config, source_shape
+from kitlib.config.config import Config, source_shape
 from kitlib.data.ids import bare_ids
-from kitlib.data.images.decoding import Preprocessing
-from kitlib.data.records.records import Records, check_records, stored_images, unrecorded_rows
+from kitlib.data.records.records import (
+    Records,
+    check_records,
+    check_records_suit,
+    stored_images,
+    unrecorded_rows,
+)
+from kitlib.data.tables.labels import class_positions
 from kitlib.data.tables.table import (
     FOLD,
     Table,
     fold_numbers,
     group_keys,
     label_matrix,
+    row_weights,
     target_columns,
     task_of,
 )
-from kitlib.inputs.external import External, external_labels, label_words, renamed_frame
+from kitlib.inputs.example_index import index_of, slots_of
+from kitlib.inputs.external import External, external_classes, external_labels, renamed_frame
 from kitlib.inputs.metadata import as_numbers, as_word, column_sizes, require_columns
-from kitlib.inputs.targets import auxiliary_column
+from kitlib.inputs.targets import auxiliary_labels
+from kitlib.inputs.teachers import ALL_ROWS
 from kitlib.tasks.kinds import Multiclass, Task
 from kitlib.tasks.metrics import metric_for
 
-ALL_ROWS = -1  # The "fold" of a final fit: like rows in fold -1, nothing is validated on.
-
 
 class Examples:
-    def __init__(self, config: Config, train: Records, external: Sequence[Records | External] = ()) -> None:
+    def __init__(
+        self,
+        config: Config,
+        train: Records,
+        external: Sequence[Records | External] = (),
+        *,
+        all_rows: bool = False,
+    ) -> None:
         check_records(train, "train")
         external = as_list(external, Records | External)
         self.external = [part if isinstance(part, External) else External(part) for part in external]
         self.records = [train, *(part.records for part in self.external)]
         self.table = table = train.table
+        self.metric = metric_for(config.metric, task_of(table))
         _check_task(config, table)
         self.task, own_labels = _own_task(config, table, self.external)
         theirs = [external_labels(part, self.task, config.train_target) for part in self.external]
         self.labels = np.concatenate([own_labels, *theirs])
-        self.positive = self.task.scored(self.labels)[:, 0] >= 0.5
         self.ids = np.concatenate([bare_ids(records.ids) for records in self.records])
         self.source = np.repeat(np.arange(len(self.records)), [len(records) for records in self.records])
         self.groups = np.concatenate([group_keys(records.table) for records in self.records])
         # By id, because other people's records may hold the same patient under another code.
-        listed = [
-            pd.Series(group_keys(rows), bare_ids(rows.ids))
-            for rows in (table, unrecorded_rows(train))
-            if rows
-        ]
+        whole = filter(None, [table, unrecorded_rows(train)])
+        listed = [pd.Series(group_keys(rows), bare_ids(rows.ids)) for rows in whole]
         self._groups_in_table = pd.Index(pd.concat(listed).reindex(self.ids))
-        self.folds = fold_numbers(table) if FOLD in table.frame else np.full(len(table), ALL_ROWS)
+        self.folds = (
+            fold_numbers(table) if FOLD in table.frame and not all_rows else np.full(len(table), ALL_ROWS)
+        )
         self.metadata = self._metadata(config.metadata)
         self.metadata_sizes = column_sizes(self.metadata, config.metadata)
-        self.auxiliary = {name: auxiliary_column(self._column(name)) for name in config.aux_targets or ()}
+        self.auxiliary = {name: self._auxiliary(name) for name in config.aux_targets or ()}
+        tables = {
+            f"external[{n - 1}]" if n else "the training table": one.table
+            for n, one in enumerate(self.records)
+        }
+        self.slots = slots_of(config, table)
+        self.index = index_of(config, tables, self.slots)
+        largest = int(self.index.sizes.max())
+        self.width = len(self.slots) or min(config.images_per_case or largest, largest)
+        self.weights = np.concatenate([row_weights(one) for one in tables.values()])
+        self.weights *= np.array([1, *(part.weight for part in self.external)])[self.source]
+        self.teachers = {n: part.teacher for n, part in enumerate(self.external, 1) if part.teacher}
+        for number, teacher in self.teachers.items():
+            teacher.check(self.records[number], train, self.folds, self.task)
         # Sorted, so that the order of a table's rows or of its shards changes nothing.
         self.by_id = np.lexsort((self.ids.astype(str), self.source))
+        trained_on = stored_images(train).preprocessing
         for records in self.records:
-            check_records_suit(records, stored_images(train).preprocessing, "The external records")
+            check_records_suit(records, trained_on, "The external records", scored=False)
             stored = stored_images(records).preprocessing
             if np.less(stored.shape, source_shape(config)).any():
                 warn(
@@ -67,9 +95,26 @@ class Examples:
                     "which adds no detail. Write larger records, or lower the size."
                 )
 
-    def blueprint(self, config: Config, architecture: str | None = None) -> Blueprint:
+    def blueprint(
+        self, config: Config, architecture: str | None = None, head: str | None = None
+    ) -> Blueprint:
         heads = {name: classes for name, (classes, _) in self.auxiliary.items()}
-        return Blueprint(config, self.task, self.metadata_sizes, architecture, heads)
+        return Blueprint(
+            config, self.task, self.metadata_sizes, architecture, heads, self.slots, self.width, head
+        )
+
+    def labels_for(self, fold: int) -> list[np.ndarray]:
+        """What this fold trains on: for each head, [row, output]."""
+        main = self.labels.copy() if self.teachers else self.labels
+        for number, teacher in self.teachers.items():
+            main[self.source == number] = teacher.lesson(fold, self.task)[0]
+        return list(map(self.index.averaged, [main, *(labels for _, labels in self.auxiliary.values())]))
+
+    def weights_for(self, fold: int) -> np.ndarray:
+        weights = self.weights.copy()
+        for number, teacher in self.teachers.items():
+            weights[self.source == number] *= teacher.lesson(fold, self.task)[1]
+        return self.index.averaged(weights)
 
     def fold_numbers(self) -> list[int]:
         return sorted(set(self.folds.tolist()) - {ALL_ROWS}) or [ALL_ROWS]
@@ -78,26 +123,32 @@ class Examples:
         return np.flatnonzero((self.folds == fold) & (fold != ALL_ROWS))
 
     def training_rows(self, fold: int) -> np.ndarray:
-        """All rows that share neither an id nor a group with the validation fold."""
+        """All rows that have a weight, and share neither an id nor a group with the validation fold."""
         held_out = self.validation_rows(fold)
         shared = self._groups_in_table.isin(self.groups[held_out])
         groups = pd.Index(self.groups)
         shared |= groups.isin(self.groups[held_out]) | (groups.isin(self.groups[shared]) & (self.source > 0))
-        return self.by_id[~shared[self.by_id]]
+        kept = ~shared & (self.weights_for(fold) > 0)
+        if not kept.any():
+            raise KitError(
+                f"No row with a weight above 0 is left to train {fold_name(fold)} on. Weigh more rows."
+            )
+        return self.by_id[kept[self.by_id]]
 
     def describe_external(self, rows: np.ndarray) -> list[str]:
+        unweighted = ", or for their weight or confidence" if self.teachers or not self.weights.all() else ""
         used = np.bincount(self.source[rows], minlength=len(self.records))
         return [
             f"external[{index}]: {used[index + 1]:,} rows used, {len(records) - used[index + 1]:,} left out "
-            "for sharing an id or a group with the validation fold"
+            f"for sharing an id or a group with the validation fold{unweighted}"
             for index, records in enumerate(self.records[1:])
         ]
 
-    def _column(self, name: str) -> pd.Series:
-        """Of every row. It is missing where an external table lacks it."""
+    def _auxiliary(self, name: str) -> tuple[int, np.ndarray]:
+        """It is unknown where an external table lacks it."""
         require_columns(self.table.frame, [name], "The training table", "Correct `aux_targets`.")
-        frames = [self.table.frame, *map(renamed_frame, self.external)]
-        return pd.concat([frame.filter([name]) for frame in frames], ignore_index=True)[name]
+        theirs = [renamed_frame(part).reindex(columns=[name])[name] for part in self.external]
+        return auxiliary_labels(self.table.frame[name], theirs)
 
     def _metadata(self, columns: Sequence[str]) -> pd.DataFrame:
         own = self.table.frame
@@ -107,20 +158,10 @@ class Examples:
             frame = renamed_frame(part)
             remedy = "Map one to it with kit.External(records, columns={...}), or add it empty."
             require_columns(frame, columns, "The external table", remedy)
-            numbers = {
-                name: as_numbers(frame[name]) for name in columns if pd.api.types.is_numeric_dtype(own[name])
-            }
+            numeric = [name for name in columns if pd.api.types.is_numeric_dtype(own[name])]
+            numbers = {name: as_numbers(frame[name]) for name in numeric}
             frames.append(frame[list(columns)].assign(**numbers))
         return pd.concat(frames, ignore_index=True)
-
-
-def check_records_suit(records: Records, trained_on: Preprocessing, which: str) -> None:
-    own, wanted = stored_images(records).preprocessing.preprocess, trained_on.preprocess
-    if own != wanted:
-        raise KitError(
-            f"{which} were written with preprocess={own}, and the training records with preprocess={wanted}. "
-            "Write both with the same function."
-        )
 
 
 def fold_name(fold: int) -> str:
@@ -138,24 +179,20 @@ def chosen_folds(folds: Iterable[int] | None, known: list[int]) -> list[int]:
 
 def _check_task(config: Config, table: Table) -> None:
     if leaked := [name for name in config.metadata if name in (*target_columns(table), FOLD, table.id)]:
-        raise KitError(
-            f"{some(leaked)} cannot be metadata: the label, id and fold are not inputs. Remove it."
-        )
-    metric_for(config.metric, task := task_of(table))
+        raise KitError(f"{some(leaked)} cannot be metadata: it is the label, id or fold. Remove it.")
+    task = task_of(table)
     if not callable(config.loss):
         task.loss_named(config.loss)
     if task.scaled and config.ensemble != "mean":
         raise KitError(
-            f'ensemble={config.ensemble!r} would lose the units of a {table.task} target. Use "mean".'
+            f'ensemble={config.ensemble!r} would lose the units of a {task.name} target. Use "mean".'
         )
     for name in ("label_smoothing", "class_weights") if task.scaled else ():
         if getattr(config, name):
             raise KitError(f"{name} is for classes, but this table's task is {table.task}. Leave it out.")
     for name in ("train_target", "positive_share"):
         if getattr(config, name) is not None and table.task != "binary":
-            raise KitError(
-                f"{name} needs a binary target, but this table's is {table.task}. Leave it as None."
-            )
+            raise KitError(f"{name} needs a binary target, but this one is {table.task}. Leave it as None.")
 
 
 def _own_task(config: Config, table: Table, external: Sequence[External]) -> tuple[Task, np.ndarray]:
@@ -164,22 +201,21 @@ def _own_task(config: Config, table: Table, external: Sequence[External]) -> tup
     name = config.train_target
     require_columns(table.frame, [name], "The training table", "Correct `train_target`.")
     if (empty := table.frame[name].isna().to_numpy()).any():
-        raise KitError(
-            f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, for example with 'unknown'."
-        )
+        raise KitError(f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, as with 'unknown'.")
     words = table.frame[name].map(as_word).to_numpy(object)
     if config.positive_class not in words:
-        raise KitError(
-            f"positive_class={config.positive_class!r} is not in {name!r}: {some(sorted(set(words)), 12)}."
-        )
-    if (differ := (words == config.positive_class) != (label_matrix(table)[:, 0] == 1)).any():
+        found = some(sorted(set(words)), 12)
+        raise KitError(f"positive_class={config.positive_class!r} is not in {name!r}: {found}.")
+    if (differ := (words == config.positive_class) != (label_matrix(table)[:, 0] > 0.5)).any():
         raise KitError(
             f"{name} = {config.positive_class!r} must mark exactly the positive rows, but it disagrees with "
             f"{table.target!r} for {some(table.ids[differ])}. Give all positives that one class."
         )
     # An external set adds a class only where the user's map names it.
     named = {as_word(ours) for part in external for ours in part.labels.values()}
-    added = {word for part in external if part.labels for word in label_words(part, name) if word in named}
-    classes = tuple(sorted({*words, *added}))
+    added = sorted(
+        named & {one for part in external if part.labels for one in external_classes(part, name)[0]}
+    )
+    classes = tuple(sorted({*words, *compress(added, class_positions(added, list(set(words))) < 0)}))
     task = Multiclass(classes, config.positive_class)
     return task, task.labels(pd.DataFrame(words))

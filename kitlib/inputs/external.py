@@ -1,17 +1,22 @@
 """Other records to train on, translated into the terms of the competition's table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import real_number
 from kitlib._errors import KitError, some
 from kitlib.data.records.records import Records, check_records
+from kitlib.data.tables.labels import class_positions
 from kitlib.data.tables.table import label_matrix, target_columns
 from kitlib.inputs.metadata import as_word, require_columns
-from kitlib.tasks.kinds import Task
+from kitlib.inputs.targets import positions_in
+from kitlib.inputs.teachers import Teacher
+from kitlib.tasks.kinds import Ordinal, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +24,11 @@ class External:
     """Records for training only, with their names translated into the competition's.
 
     Args:
-        records: The other set, with labels.
+        records: The other set, with labels; or what `run.pseudo_labels` gave.
         labels: Its labels to the competition's, as in `{"MEL": 1, "NV": 0}`.
         columns: Its column names to the competition's, as in `{"age": "age_approx"}`.
+        weight: How much each of its rows counts in the loss, beside a training row's 1.
+        teacher: What `run.pseudo_labels` sets.
 
     >>> kit.External(train, labels={1: "melanoma", 0: "nevus"}).labels[1]
     'melanoma'
@@ -30,12 +37,18 @@ class External:
     records: Records
     labels: Mapping[Any, Any] = field(default_factory=dict, kw_only=True)
     columns: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    weight: float = field(default=1.0, kw_only=True)
+    teacher: Teacher | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", real_number("weight", self.weight, "(0, inf)"))
+        if isinstance(inner := self.records, External) and inner.teacher:
+            vars(self).update(records=inner.records, teacher=inner.teacher)
+        if self.teacher and self.labels:
+            raise KitError("Pseudo-labels have the run's own classes, and need no map. Leave out `labels`.")
         check_records(self.records, "external")
-        require_columns(
-            self.records.table.frame, list(self.columns), "The external table", "Correct `columns`."
-        )
+        frame = self.records.table.frame
+        require_columns(frame, list(self.columns), "The external table", "Correct `columns`.")
 
 
 def renamed_frame(external: External) -> pd.DataFrame:
@@ -44,56 +57,75 @@ def renamed_frame(external: External) -> pd.DataFrame:
     return frame.drop(columns=replaced).rename(columns=dict(external.columns))
 
 
-def label_words(external: External, train_target: str | None) -> pd.Series:
-    """Each row's label as text, after the map."""
+def external_classes(external: External, train_target: str | None) -> tuple[list[str], np.ndarray]:
+    """The classes that its rows have, under our names, and each row's share of them as [row, class]."""
     table, frame = external.records.table, renamed_frame(external)
-    if train_target is not None and train_target in frame:
-        values = frame[train_target]
-    elif table.task == "binary":
-        values = table.frame[table.target].map(lambda label: dict(enumerate(table.classes)).get(label, label))
+    columns = [external.columns.get(name, name) for name in target_columns(table)]
+    if train_target in frame or not (len(columns) > 1 or table.separator or table.task == "binary"):
+        cells = frame[train_target if train_target in frame else columns[0]].astype(object)
+        codes, found = pd.factorize(cells.map(as_word, na_action="ignore").fillna("(empty)"))
+        names, shares = list(found), codes[:, None] == np.arange(len(found))
     else:
-        values = table.frame[target_columns(table)[0]]
-    words = values.astype(object).map(as_word, na_action="ignore").fillna("(empty)")
-    mapping = {
-        as_word(theirs): as_word(int(ours) if isinstance(ours, bool) else ours)
-        for theirs, ours in external.labels.items()
-    }
+        names = [name.removeprefix("pred_") for name in columns] if columns[1:] else list(table.classes)
+        shares = label_matrix(table)
+        shares = np.hstack([1 - shares, shares]) if table.task == "binary" else shares
+    used = shares.any(axis=0) | (len(columns) > 1)
+    return _mapped(external, list(compress(names, used))), shares[:, used]
+
+
+def _mapped(external: External, names: list[str]) -> list[str]:
+    ours = [as_word(int(one) if isinstance(one, bool) else one) for one in external.labels.values()]
+    places = class_positions(names, list(map(as_word, external.labels)))
     # Another set's 1 need not be ours, so a map of numbers has to name them all.
-    if unmapped := [word for word in words.unique() if mapping and word not in mapping and word.isdigit()]:
+    if ours and (unmapped := [name for name in compress(names, places < 0) if name.isdigit()]):
         raise KitError(f"The external labels {some(unmapped)} are not in `labels`. Map every one.")
-    return words.map(lambda word: mapping.get(word, word))
+    return [name if place < 0 else ours[place] for name, place in zip(names, places, strict=True)]
 
 
 def external_labels(external: External, task: Task, train_target: str | None) -> np.ndarray:
     """Labels with a column for each of the model's outputs."""
     table = external.records.table
-    if task.name == "multilabel" or table.task == "multilabel":
-        return _label_columns(external, task)
-    if (
-        task.name == table.task == "binary"
-        and not external.labels
-        and table.classes in (("0", "1"), task.classes)
-    ):
-        return label_matrix(table)  # This lets soft labels through.
-    words = label_words(external, train_target)
-    valid: Sequence[str] = (*task.classes, "0", "1") if task.name == "binary" else task.classes
-    if unmapped := sorted(set(words) - set(valid)):
-        raise KitError(
-            f"The external labels {some(map(repr, unmapped))} are not among the classes "
-            f"({some(task.classes, 12)}). Map them with kit.External(records, labels={{...}})."
-        )
-    if task.name == "binary":
-        return words.isin([task.classes[1], "1"]).to_numpy(np.float32)[:, None]
-    return task.labels(words.to_frame())
-
-
-def _label_columns(external: External, task: Task) -> np.ndarray:
-    """A column per class: multi-label targets, or soft labels such as a run's `pred_<name>`."""
-    frame = renamed_frame(external)
-    columns = [f"pred_{name}" if f"pred_{name}" in frame else name for name in task.classes]
-    remedy = "Map its label columns with kit.External(records, columns={...})."
-    require_columns(frame, columns, "The external table", remedy)
-    labels = frame[columns].to_numpy(np.float32)
-    if task.name != "multilabel" and not np.allclose(labels.sum(axis=1), 1, atol=1e-2):
+    if external.teacher:  # They differ from fold to fold.
+        return np.zeros((len(table), task.outputs), np.float32)
+    if task.name == "regression" or (task.scaled and table.task == "regression"):
+        return _amounts(external, task)
+    names, shares = external_classes(external, train_target)
+    if task.name == "multilabel" and isinstance(table.target, tuple):
+        places = _columns_for(task, names)  # It may have further labels, but must have ours.
+        return shares[:, places]
+    remedy = "Map it with kit.External(records, labels={...})."
+    labels = np.zeros((len(table), len(task.classes)), np.float32)
+    np.add.at(labels.T, positions_in(task, names, "An external label is", remedy), shares.T)
+    if task.name == "multilabel":
+        return labels.clip(max=1)
+    if not np.allclose(labels.sum(axis=1), 1, atol=0.02):
         raise KitError("The external soft labels of a row must add up to 1. Use probabilities, not ranks.")
+    if isinstance(task, Ordinal):
+        return (labels @ task.grades[:, None]).astype(np.float32)
     return labels[:, 1:] if task.name == "binary" else labels
+
+
+def _amounts(external: External, task: Task) -> np.ndarray:
+    table = external.records.table
+    cells = table.frame[target_columns(table)]
+    if cells.shape[1] > 1 or task.outputs > 1:
+        names = [external.columns.get(name, name).removeprefix("pred_") for name in cells]
+        cells = cells.iloc[:, _columns_for(task, names)]
+    if external.labels:
+        cells = cells.apply(lambda column: _mapped(external, list(map(as_word, column))))
+    if (unknown := np.isnan(labels := task.labels(cells)).any(axis=1)).any():
+        raise KitError(
+            f"The external labels of {some(table.ids[unknown])} are not numbers. Map them with "
+            "kit.External(records, labels={...})."
+        )
+    return labels
+
+
+def _columns_for(task: Task, names: list[str]) -> np.ndarray:
+    places = class_positions(task.classes, names)
+    if missing := list(compress(task.classes, places < 0)):
+        raise KitError(
+            f"The external table has no column {some(map(repr, missing))} among its targets, {some(names)}. "
+            "Read it with them as `target`, or map its own with kit.External(records, columns={...})."
+        )
+    return places

@@ -8,21 +8,21 @@ import numpy as np
 import pandas as pd
 
 from kitlib._errors import KitError, some
+from kitlib.data.tables.cells import check_categories
 
 
 def column_sizes(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, int]:
     """Each column's embedding rows, or 0 for a number. All folds share them, so the step compiles once."""
-    return {
-        name: 0 if pd.api.types.is_numeric_dtype(frame[name]) else _words(frame[name]).nunique() + 1
-        for name in columns
-    }
+    for name in columns:
+        check_categories(frame[name])
+    is_number = pd.api.types.is_numeric_dtype
+    return {name: 0 if is_number(frame[name]) else _words(frame[name]).nunique() + 1 for name in columns}
 
 
 def require_columns(frame: pd.DataFrame, columns: Sequence[str], where: str, remedy: str) -> None:
     if missing := [name for name in columns if name not in frame]:
-        raise KitError(
-            f"{where} has no column {some(map(repr, missing))}. It has: {some(frame, 20)}. {remedy}"
-        )
+        names = some(map(repr, missing))
+        raise KitError(f"{where} has no column {names}. It has: {some(frame, 20)}. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -43,29 +43,30 @@ class Encoder:
 
     def encode(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
         """Code 0 is a missing or unseen category. A missing number is the mean, with a flag beside it."""
-        require_columns(
-            frame, [*self.categories, *self.scales], "The table", "The model takes it as metadata."
-        )
+        require_columns(frame, [*self.categories, *self.scales], "The table", "It is the model's metadata.")
         inputs = {}
         if self.categories:
-            codes = [
-                pd.Index(known).get_indexer(_words(frame[name])) + 1
-                for name, known in self.categories.items()
-            ]
+            known = self.categories
+            codes = [pd.Index(known[name]).get_indexer(_words(frame[name])) + 1 for name in known]
             inputs["categories"] = np.stack(codes, axis=1).astype(np.int32)
         if self.scales:
-            scaled = np.stack(
-                [(as_numbers(frame[name]) - m) / sd for name, (m, sd) in self.scales.items()], axis=1
-            )
+            columns = [(as_numbers(frame[name]) - mean) / sd for name, (mean, sd) in self.scales.items()]
+            scaled = np.stack(columns, axis=1)
             inputs["numbers"] = np.hstack([np.nan_to_num(scaled), np.isnan(scaled)]).astype(np.float32)
         return inputs
+
+
+def blank_inputs(sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Of one row whose every value is missing."""
+    row = pd.DataFrame(np.nan, [0], list(sizes))
+    return Encoder.fit(row, sizes).encode(row)
 
 
 def as_numbers(column: pd.Series) -> pd.Series:
     numbers = pd.to_numeric(column, errors="coerce").astype("float64")
     if len(words := column[numbers.isna() & column.notna()]):
         raise KitError(
-            f"The metadata column {column.name!r} holds numbers in training, but here also "
+            f"The column {column.name!r} holds numbers in training, but here also "
             f"{some(map(repr, words.unique()))}. Replace those with numbers, or leave them empty."
         )
     return numbers.where(np.isfinite(numbers))

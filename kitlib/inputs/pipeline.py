@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from kitlib._errors import KitError
-from kitlib.config.recipe import Config, augment_of, shape_of, source_shape
+from kitlib.config.config import Config, augment_of, shape_of, source_shape
 from kitlib.hardware import machine
 from kitlib.inputs.augmentation import on_host, own_function
 from kitlib.inputs.augmentation.draws import draw_warps, warps
-from kitlib.inputs.batches import PredictionBatches, TrainingBatches
+from kitlib.inputs.batches import Pictures, PredictionBatches, TrainingBatches
 from kitlib.inputs.readers import Pixels
 
 Fill = Callable[[np.ndarray, slice], None]  # Writes these rows of a batch into the array that it is given.
@@ -41,23 +41,24 @@ def training_batches(
 ) -> Generator[dict[str, Any], None, None]:
     """Everything that the training step takes, for each of `steps`."""
     fill = training_fill(batches.config, pixels)
-    fills = (fill(batches.rows(step)[own], batches.keys(step)[own]) for step in steps)
-    images = in_parallel(fills, own.stop - own.start, shape_of(batches.config))
+    fills = (fill(batches.pictures(step, own)) for step in steps)
+    images = in_parallel(fills, (own.stop - own.start) * batches.width, shape_of(batches.config))
 
     def joined() -> Generator[dict[str, Any], None, None]:
         with closing(images):
             for step, batch in zip(steps, images, strict=True):
-                yield {"images": batch, **own_part(batches.inputs(step, metadata), own)}
+                yield {"images": batch, **own_part(batches.inputs(step, metadata), own, batches.size)}
 
     return joined()  # Not a generator itself, so that a mistake in the user's function shows at once.
 
 
-def training_fill(config: Config, pixels: Pixels) -> Callable[[np.ndarray, np.ndarray], Fill]:
-    """From a batch's rows and keys to the work on it: the crop and the warp, then the user's function."""
+def training_fill(config: Config, pixels: Pixels) -> Callable[[Pictures], Fill]:
+    """From a batch's pictures to the work on them: the crop and the warp, then the user's function."""
     augment, shape = augment_of(config), shape_of(config)
     function = None if augment.function is None else own_function.in_place(augment.function, shape)
 
-    def of_batch(rows: np.ndarray, keys: np.ndarray) -> Fill:
+    def of_batch(pictures: Pictures) -> Fill:
+        rows, keys = pictures.rows, pictures.geometry
         place = _warping(config, keys) if warps(augment) or config.crop_from else _centring
 
         def fill(out: np.ndarray, part: slice) -> None:
@@ -89,7 +90,7 @@ def prediction_images(
         return
     with closing(in_parallel(fills, count, source_shape(config))) as decoded:
         views = (
-            viewing(sources, batches.keys(number, view)[own])
+            viewing(sources, batches.geometry(number, view)[own])
             for number, sources in enumerate(decoded)
             for view in range(batches.host_views)
         )
@@ -145,7 +146,7 @@ def check_room(count: int, shape: tuple[int, int]) -> None:
     if size > _BYTES_AHEAD and 4 * size > machine.available_memory():
         raise KitError(
             f"A batch of {count:,} images of {shape[0]} × {shape[1]} px takes {size / 2**30:.1f} GiB, and "
-            "this machine has no room for four. Lower batch_size or size."
+            "this machine has no room for four. Lower batch_size or size, or for large bags images_per_case."
         )
 
 
@@ -161,12 +162,13 @@ def share_out(cores: int, count: int, shape: tuple[int, int]) -> tuple[list[slic
     return parts, max(1, min(wanted, _BYTES_AHEAD // (count * 3 * math.prod(shape))))
 
 
-def own_part(arrays: Any, own: slice | np.ndarray) -> Any:
-    return (
-        {name: own_part(one, own) for name, one in arrays.items()}
-        if isinstance(arrays, dict)
-        else arrays[own]
-    )
+def own_part(arrays: Any, own: slice | np.ndarray, examples: int | None = None) -> Any:
+    """These rows of each array; or these of its `examples`, each of which may have several rows."""
+    if isinstance(arrays, list):
+        return [own_part(one, own, examples) for one in arrays]
+    if isinstance(arrays, dict):
+        return {name: own_part(one, own, examples) for name, one in arrays.items()}
+    return arrays.reshape(examples or len(arrays), -1, *arrays.shape[1:])[own].reshape(-1, *arrays.shape[1:])
 
 
 def _warping(config: Config, keys: np.ndarray) -> Callable[[Any, np.ndarray, slice], None]:

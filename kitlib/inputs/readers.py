@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
@@ -12,20 +13,21 @@ from PIL import Image
 
 from kitlib._errors import KitError, some, warn
 from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, source_shape
+from kitlib.config.config import Config, source_shape
+from kitlib.data.images.by_row import ByRow
 from kitlib.data.images.decoding import (
-    DECODER,
     PreprocessError,
     Preprocessing,
+    decode_image,
     decodes_differently,
     encode_image,
+    preprocess_difference,
     preprocess_id,
 )
 from kitlib.data.images.sources import ImageSource, open_images
-from kitlib.data.records.records import Records, stored_images
+from kitlib.data.records.records import Records, check_records_suit, stored_images
 from kitlib.data.tables.table import Table
 from kitlib.hardware.machine import available_memory
-from kitlib.inputs.examples import check_records_suit
 
 CACHE_SHARE = 0.4
 
@@ -56,16 +58,29 @@ class RecordImages:
         return f"{records.ids[own]} in '{stored_images(records).file_of(own)}'"
 
 
+@dataclass(frozen=True)
+class Chosen:
+    """Some rows of other images, numbered from 0. One that comes twice is read twice."""
+
+    images: Images
+    rows: np.ndarray
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        return self.images.read(self.rows[rows])
+
+    def describe(self, row: int) -> str:
+        return self.images.describe(self.rows[row])
+
+
 class FileImages:
-    """The user's images, as the very JPEG bytes that the record writer would store for them."""
+    """The user's images, as the very bytes that the record writer would store for them."""
 
     def __init__(
         self,
         source: ImageSource,
         ids: np.ndarray,
         preprocessing: Preprocessing,
-        preprocess: Any,
-        *,
+        preprocess: ByRow,
         fill: bool,
     ) -> None:
         self._source, self._ids, self._fill = source, ids, fill
@@ -80,10 +95,7 @@ class FileImages:
         images = list(map(self._read, rows.tolist()))
         if self.unreadable and not self._fill:
             named = (f"{self._ids[row]} ({reason})" for row, reason in sorted(self.unreadable.copy().items()))
-            raise KitError(
-                f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill" to give them a '
-                "default."
-            )
+            raise KitError(f'Images cannot be read: {some(named)}. Fix them, or pass on_bad="fill".')
         return images
 
     def describe(self, row: int) -> str:
@@ -92,13 +104,13 @@ class FileImages:
     def _read(self, row: int) -> bytes:
         try:
             data = self._source.read(self._ids[row])
-            image = encode_image(data, self._preprocessing, self._preprocess)
-        except PreprocessError:
-            raise
+            image = encode_image(data, self._preprocessing, self._preprocess.of(self._ids[row]))
+        except PreprocessError as error:
+            raise PreprocessError(f"On the image of {self._ids[row]}, {error}") from error.__cause__
         except KitError as error:
             self.unreadable[row] = str(error)
             return self._blank
-        if self._preprocessing.decoder < DECODER and decodes_differently(data):
+        if self._preprocessing.decoder == 1 and decodes_differently(data):
             self.decoded_anew.add(self._ids[row])
         return image
 
@@ -116,13 +128,11 @@ def opened(
         raise KitError("Pass Records alone, or a Table from read_table(...) and the place of its images.")
     if trained_on.preprocess is None and preprocess is not None:
         warn("This run's training records were written without `preprocess`, so it is not applied for it.")
-    elif trained_on.preprocess != preprocess_id(preprocess):
-        raise KitError(
-            f"The training records were written with preprocess={trained_on.preprocess}, and this call has "
-            f"preprocess={preprocess_id(preprocess)}. Pass the same function, unedited, as preprocess=."
-        )
+    elif difference := preprocess_difference(trained_on.preprocess, preprocess_id(preprocess)):
+        raise KitError(f"This call has {difference} Pass the same function, unedited, as preprocess=.")
     with open_images(images, rows) as source:
-        files = FileImages(source, rows.ids, trained_on, trained_on.preprocess and preprocess, fill=fill)
+        by_row = ByRow(preprocess if trained_on.preprocess else None, rows)
+        files = FileImages(source, rows.ids, trained_on, by_row, fill=fill)
         yield rows, files
     if files.decoded_anew:
         warn(
@@ -146,9 +156,8 @@ class Pixels:
         """The pictures of these rows, which must not be changed. Any thread may call it."""
         found = {row: self._kept.get(row) for row in rows.tolist()}  # Padding repeats a row.
         if missing := [row for row, image in found.items() if image is None]:
-            for row, image in zip(
-                missing, self.decode(missing, self.images.read(np.array(missing))), strict=True
-            ):
+            decoded = self.decode(missing, self.images.read(np.array(missing)))
+            for row, image in zip(missing, decoded, strict=True):
                 found[row] = image
                 if row < self.cached:
                     self._cache[row] = image
@@ -157,16 +166,23 @@ class Pixels:
 
     def decode(self, rows: Sequence[int], encoded: Sequence[bytes]) -> np.ndarray:
         try:
-            return np.asarray(memoryview(self._decoder(self._tf.constant(encoded))))
-        except self._tf.errors.OpError:
+            return np.asarray(memoryview(self._decoder(self._tf.constant(list(map(_jpeg_or_png, encoded))))))
+        except (self._tf.errors.OpError, KitError):
             if len(rows) > 1:  # One by one, to name the culprit.
-                return np.concatenate(
-                    [self.decode([row], [data]) for row, data in zip(rows, encoded, strict=True)]
-                )
+                return np.concatenate([self.decode([row], [encoded[n]]) for n, row in enumerate(rows)])
             raise KitError(
                 f"The image {self.images.describe(rows[0])} is not a whole JPEG or PNG. "
                 "Write or download the records again, or leave that id out of the table."
             ) from None
+
+
+def _jpeg_or_png(data: bytes) -> bytes:
+    """Other people's records may hold formats that TensorFlow's decoder lacks."""
+    if data.startswith((b"\xff\xd8", b"\x89PNG")):
+        return data
+    png = io.BytesIO()
+    decode_image(data).save(png, "PNG", compress_level=0, icc_profile=None)
+    return png.getvalue()
 
 
 def record_pixels(sets: Sequence[Records], config: Config, *, cache: bool = True) -> Pixels:
@@ -187,8 +203,7 @@ def _decoder(shape: tuple[int, int, int]) -> Callable[[Any], Any]:
         return tf.cond(tf.reduce_all(tf.shape(image) == shape), lambda: image, lambda: resized(image))
 
     def many(encoded: Any) -> Any:
-        return tf.map_fn(
-            one, encoded, parallel_iterations=1, fn_output_signature=tf.TensorSpec(shape, tf.uint8)
-        )
+        signature = tf.TensorSpec(shape, tf.uint8)
+        return tf.map_fn(one, encoded, parallel_iterations=1, fn_output_signature=signature)
 
     return tf.function(many, autograph=False).get_concrete_function(tf.TensorSpec((None,), tf.string))

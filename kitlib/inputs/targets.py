@@ -1,15 +1,20 @@
-"""What is learnt beside or in place of classes: standardised numbers, and the columns of auxiliary heads."""
+"""What a model learns: for each of its heads, every row's labels and its weight in the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import KitError
+from kitlib._errors import KitError, some
+from kitlib.config.blueprint import Head
 from kitlib.data.limits import MAX_CLASSES
+from kitlib.data.tables.labels import class_positions, meaning_of
 from kitlib.inputs.metadata import as_numbers, as_word
-from kitlib.tasks.kinds import Task
+from kitlib.tasks.kinds import Binary, Task
+
+_LEAST = 1e-12
 
 
 @dataclass(frozen=True)
@@ -32,30 +37,71 @@ class Scale:
         return values * self.deviation + self.mean
 
 
+class Target:
+    """One head's labels [row, output], with NaN where they are unknown, as one fold trains on them."""
+
+    def __init__(
+        self, head: Head, labels: np.ndarray, weights: np.ndarray, training: Any, epoch: Any, by_class: Any
+    ) -> None:
+        """`weights` are the rows' own. The rows in `training` set the scale of numbers, and those in `epoch`
+        are the ones that "balanced" evens out."""
+        self.head, self.labels = head, labels
+        self.scale = Scale.fit(labels[training]) if head.task.scaled else Scale()
+        self._known = (weights * ~np.isnan(labels).any(axis=1))[:, None].astype(np.float32)
+        self._weights = self._known * head.task.loss_weights(np.nan_to_num(labels), epoch, by_class)
+
+    def of_batch(self, rows: np.ndarray, mixed: Callable[[np.ndarray], np.ndarray]) -> dict[str, np.ndarray]:
+        known, weights = self._known[rows], mixed(self._weights[rows])
+        labels = mixed(known * np.nan_to_num(self.scale.apply(self.labels[rows])))
+        if self.head.share is not None:  # So that its loss is a mean over the rows whose value is known.
+            weights = weights * (self.head.share * len(rows) / max(float(weights.sum()), 1))
+        return {"labels": labels / mixed(known).clip(min=_LEAST), "weights": weights}
+
+
 def predictions_of(task: Task, scale: Scale, logits: np.ndarray) -> np.ndarray:
     """From the model's outputs, of which auxiliary heads are the last, to what is scored."""
     return task.scored(scale.undo(task.activate(logits[:, : task.outputs])))
 
 
-def auxiliary_column(cells: pd.Series) -> tuple[int, np.ndarray]:
-    """The number of classes, or 0 for numbers; and each row's class number or value, NaN where missing."""
-    count = cells.nunique()
-    if count < 2:
-        raise KitError(
-            f"{cells.name!r} has {count} value(s), so there is nothing to learn. Correct `aux_targets`."
-        )
-    if pd.api.types.is_numeric_dtype(cells) and count > 2:
-        return 0, as_numbers(cells).to_numpy()
+def positions_in(task: Task, names: Iterable[object], whose: str, remedy: str) -> np.ndarray:
+    """Of these classes. Where a binary target's own are words, 0 and 1 can only mean negative and positive.
+
+    >>> positions_in(Binary(("1", "2")), [2, 1], "", ""), positions_in(Binary(("no", "yes")), [1], "", "")
+    (array([1, 0]), array([1]))
+    """
+    found = class_positions(names := list(names), task.classes)
+    if isinstance(task, Binary) and all(isinstance(meaning_of(name), str) for name in task.classes):
+        found = np.where(found < 0, class_positions(names, ("0", "1")), found)
+    if unknown := [repr(name) for name, place in zip(names, found, strict=True) if place < 0]:
+        classes = some(task.classes, 12)
+        raise KitError(f"{whose} {some(unknown)}, which is not among the classes ({classes}). {remedy}")
+    return found
+
+
+def class_weights_of(task: Task, setting: str | Mapping[str, float] | None) -> Any:
+    """The setting, with a dict as a weight for each class in turn."""
+    if not isinstance(setting, Mapping):
+        return setting
+    places = positions_in(task, setting, "class_weights names", "Spell it as the table does.")
+    if len(set(places)) < len(places):
+        raise KitError(f"class_weights names a class twice: {some(setting)}. Keep one weight for each.")
+    weights = np.ones(len(task.classes))
+    weights[places] = list(setting.values())
+    return weights
+
+
+def auxiliary_labels(own: pd.Series, external: Sequence[pd.Series]) -> tuple[int, np.ndarray]:
+    """The number of classes, or 0 for numbers, and the labels. The training table says which it is."""
+    cells = pd.concat([own, *external], ignore_index=True)
+    if (count := cells.nunique()) < 2:
+        raise KitError(f"{own.name!r} has {count} value(s), and so nothing to learn. Correct `aux_targets`.")
+    if pd.api.types.is_numeric_dtype(own if own.notna().any() else cells.infer_objects()) and count > 2:
+        return 0, as_numbers(cells).to_numpy()[:, None]
     if count > MAX_CLASSES:
-        raise KitError(
-            f"{cells.name!r} has {count:,} classes, over the limit of {MAX_CLASSES:,}. Correct `aux_targets`."
-        )
-    codes, classes = pd.factorize(cells.astype(object).map(as_word, na_action="ignore"), sort=True)
-    return len(classes), np.where(codes < 0, np.nan, codes)
-
-
-def auxiliary_labels(classes: int, values: np.ndarray, scale: Scale) -> np.ndarray:
-    """[row, output + 1]. The last column is 1 where the value is known, and all others are 0 where it is
-    not."""
-    labels = values[:, None] == np.arange(classes) if classes else np.nan_to_num(scale.apply(values[:, None]))
-    return np.column_stack([labels, ~np.isnan(values)]).astype(np.float32)
+        raise KitError(f"{own.name!r} has {count:,} classes, over the limit of {MAX_CLASSES:,}. Merge some.")
+    words = cells.astype(object).map(as_word, na_action="ignore")
+    ours, everyones = words[: len(own)].dropna().unique().tolist(), words.dropna().unique()
+    classes = sorted([*ours, *everyones[class_positions(everyones, ours) < 0]])
+    codes = words.map(dict(zip(everyones, class_positions(everyones, classes), strict=True)))
+    codes = codes.to_numpy("float64", na_value=np.nan)[:, None]
+    return len(classes), np.where(np.isnan(codes), np.float32("nan"), codes == np.arange(len(classes)))

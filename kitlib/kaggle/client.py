@@ -18,18 +18,14 @@ from kitlib.kaggle.uploading import files_under, upload
 _MACHINES = {"tpu": "TpuV5E8", "gpu": "NvidiaTeslaT4", "cpu": None}
 _NOTEBOOK_BYTES = 1_000_000
 _WORD = r"\w[\w.-]*"
+_END = "from the end of its page's address"
+_SLUG = r"(?=.{6,50}$)[a-z0-9]+(-[a-z0-9]+)*"
 _FORMS = {
-    "source": (
-        rf"{_WORD}(/{_WORD})?",
-        "a competition as 'name' or a dataset as 'owner/name', from the end of its page's address",
-    ),
+    "source": (rf"{_WORD}(/{_WORD})?", f"a competition as 'name' or a dataset as 'owner/name', {_END}"),
     "competition": (_WORD, "the name at the end of the competition's address"),
-    "input": (rf"{_WORD}/{_WORD}", "'owner/name', from the end of its page's address"),
-    "notebook": (rf"({_WORD}/)?{_WORD}", "'name' or 'owner/name', from the end of the notebook's address"),
-    "new": (
-        rf"({_WORD}/)?(?=.{{6,50}}$)[a-z0-9]+(-[a-z0-9]+)*",
-        "6 to 50 lower-case letters, digits and single hyphens, such as 'melanoma-384'",
-    ),
+    "input": (rf"{_WORD}/{_WORD}", f"'owner/name', {_END}"),
+    "notebook": (rf"({_WORD}/)?{_WORD}", f"'name' or 'owner/name', {_END}"),
+    "new": (rf"({_WORD}/)?{_SLUG}", "6 to 50 lower-case letters, digits and single hyphens, as in 'my-data'"),
 }
 
 
@@ -146,12 +142,7 @@ def push(
         answer = api.kernels_push(staging)
         if answer.error:
             raise KitError(f"Could not push {ref}: Kaggle refused it ({answer.error}). Correct that first.")
-        refused = [
-            *(answer.invalid_competition_sources or ()),
-            *(answer.invalid_dataset_sources or ()),
-            *(answer.invalid_kernel_sources or ()),
-        ]
-        if refused:
+        if refused := [name for kind in inputs for name in getattr(answer, f"invalid_{kind}") or ()]:
             raise KitError(
                 f"{ref} was pushed, but Kaggle could not attach {some(refused)}. Cancel the run at "
                 f"https://www.kaggle.com/code/{ref}. Check the names, that a competition's rules are "
@@ -238,10 +229,9 @@ def _notebook_to_push(path: Path) -> str:
     try:
         notebook = embed(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise KitError(
-            f"'{path}' cannot be read as a notebook ({type(error).__name__}: {error}). "
-            "Pass the path of an .ipynb file."
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        remedy = "Pass the path of an .ipynb file."
+        raise KitError(f"'{path}' cannot be read as a notebook ({cause}). {remedy}") from error
     notebook["metadata"].pop("kaggle", None)  # The settings of an earlier session must not rival these.
     # Kaggle has one Python kernel, and cannot start a notebook that names another or none.
     notebook["metadata"]["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}

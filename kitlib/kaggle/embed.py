@@ -37,11 +37,8 @@ def package_files() -> dict[str, str]:
     """The text of each file of the package, by its path inside it."""
     paths = [*PACKAGE.rglob("*.py"), PACKAGE / "py.typed"]
     names = sorted(path.relative_to(PACKAGE).as_posix() for path in paths)
-    return {
-        name: (PACKAGE / name).read_text(encoding="utf-8")
-        for name in names
-        if not any(part.startswith(".") for part in name.split("/"))  # Editors' checkpoints.
-    }
+    visible = [name for name in names if "/." not in f"/{name}"]  # Not editors' checkpoints.
+    return {name: (PACKAGE / name).read_text(encoding="utf-8") for name in visible}
 
 
 def embedding_cell() -> str:
@@ -57,16 +54,12 @@ def embedding_cell() -> str:
 def embed(notebook: dict[str, Any]) -> dict[str, Any]:
     """A copy of the notebook's JSON with kitlib in its first cell, no outputs and no pinned image."""
     notebook = copy.deepcopy(notebook)
+    # Kaggle, Colab and Jupyter each have their own way to fold a cell.
+    folded = {"_kg_hide-input": True, "cellView": "form", "jupyter": {"source_hidden": True}}
     first: dict[str, Any] = {
         "cell_type": "code",
         "execution_count": None,
-        # Kaggle, Colab and Jupyter each have their own way to fold a cell.
-        "metadata": {
-            "_kg_hide-input": True,
-            "cellView": "form",
-            "jupyter": {"source_hidden": True},
-            "tags": [TAG],
-        },
+        "metadata": {**folded, "tags": [TAG]},
         "outputs": [],
         "source": embedding_cell().splitlines(keepends=True),
     }

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from kitlib._errors import KitError
 from kitlib._optional import require
@@ -65,8 +66,7 @@ def credentials(api: Any, secrets: dict[str, str] | None = None) -> set[str]:
 
 
 def http_status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    if response is None:
+    if (response := getattr(error, "response", None)) is None:
         return None
     return _body(response).get("code") or response.status_code  # Some errors come inside a 200.
 
@@ -94,17 +94,9 @@ def _colab_secrets() -> dict[str, str]:
 def _signing_in(secrets: dict[str, str]) -> Iterator[None]:
     """The client reads secrets only from the environment, where `!env` would show them if they stayed."""
     changes = {**secrets, "VERBOSE": "", "VERBOSE_OUTPUT": ""}  # A verbose client prints its headers.
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    stdin, sys.stdin = sys.stdin, io.StringIO()  # Without credentials it calls exit(), which closes stdin.
-    os.environ.update(changes)
-    try:
-        with redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        sys.stdin = stdin
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(before)
+    # Without credentials it calls exit(), which closes stdin.
+    with patch.dict(os.environ, changes), patch("sys.stdin", io.StringIO()), redirect_stdout(io.StringIO()):
+        yield
 
 
 def _new_client() -> Any:
@@ -126,20 +118,17 @@ def _explain(error: Exception, competition: str | None, signed_in: bool) -> str:
     if status is None:
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if kinds & {"ConnectionError", "Timeout", "ChunkedEncodingError"}:
-            return (
-                "the connection to Kaggle failed. Check the network (in a Kaggle notebook, switch on "
-                "Internet in the session options) and run the same call again."
-            )
+            internet = "in a Kaggle notebook, switch on Internet in the session options"
+            return f"the connection to Kaggle failed. Check the network ({internet}) and try again."
         return f"the client stopped with {type(error).__name__}: {error}. Correct that and try again."
 
     said = _body(cause.response).get("message")
     answer = f"Kaggle answered {status}" + (f" ({said})" if said else "")
     if status == 429:
         wait = cause.response.headers.get("Retry-After", "")
-        return (
-            f"{answer}, its rate limit. Wait {f'{wait} seconds' if wait.isdigit() else 'some minutes'} and "
-            "run the same call again. To get many files, download the whole set in one call."
-        )
+        pause = f"{wait} seconds" if wait.isdigit() else "some minutes"
+        many = "To get many files, download the whole set in one call."
+        return f"{answer}, its rate limit. Wait {pause} and run the same call again. {many}"
     if status == 401 or (status == 403 and not signed_in):
         return f"{answer}: the credentials are missing, wrong or expired. {_SIGN_IN}"
     if status == 403 and competition:

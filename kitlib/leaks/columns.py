@@ -17,11 +17,8 @@ _MOST_LABELS = 128
 def training_only_columns(train: Table, test: Table) -> tuple[str, ...]:
     """A column that the test table has, but leaves empty, counts too."""
     filled = {str(name).casefold() for name in test.frame if test.frame[name].notna().any()}
-    return tuple(
-        name
-        for name in _feature_columns(train)
-        if str(name).casefold() not in filled and train.frame[name].notna().any()
-    )
+    lacking = (name for name in _feature_columns(train) if str(name).casefold() not in filled)
+    return tuple(name for name in lacking if train.frame[name].notna().any())
 
 
 def predictive_columns(train: Table) -> dict[str, float]:
@@ -31,8 +28,8 @@ def predictive_columns(train: Table) -> dict[str, float]:
     """
     if train.task is None:
         return {}
-    labels = label_matrix(train)
-    labels = np.column_stack(list(map(_upper_half, labels.T))) if task_of(train).scaled else labels > 0.5
+    task, labels = task_of(train), label_matrix(train)
+    labels = np.column_stack(list(map(_upper_half, labels.T))) if task.scaled else task.decisions(labels)
     fewer = np.minimum(labels.sum(axis=0), (~labels).sum(axis=0))
     commonest = np.sort(np.argsort(-fewer, kind="stable")[:_MOST_LABELS])
     labels = labels[:, commonest[fewer[commonest] >= _LEAST_ROWS]]
@@ -88,9 +85,8 @@ def _aucs(column: pd.Series, labels: np.ndarray, parts: np.ndarray) -> list[floa
 def _held_out_rates(codes: np.ndarray, label: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """The label's rate for each row's value among other groups, so that memorising ids earns nothing."""
     cells, shape = parts * (codes.max() + 1) + codes, (_PARTS, codes.max() + 1)
-    rows, hits = (
-        np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape) for weights in (None, label)
-    )
+    rows = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+    hits = np.bincount(cells, label, rows.size).reshape(shape)
     rows, hits = rows.sum(axis=0) - rows, hits.sum(axis=0) - hits
     # An unseen value gets the rate of all rows that have a value: being filled in can be the leak.
     usual = hits[:, 1:].sum(axis=1, keepdims=True) / np.maximum(rows[:, 1:].sum(axis=1, keepdims=True), 1)

@@ -43,9 +43,8 @@ def find_duplicates(sets: Sequence[Records]) -> pd.DataFrame:
 
     pairs = pd.concat([part[["row_x", "row_y", "similarity", "exact"]] for part in (exact, near)])
     a, b = np.sort(pairs[["row_x", "row_y"]].to_numpy(dtype="int64"), axis=1).T
-    return pairs.assign(a=a, b=b)[["a", "b", "similarity", "exact"]].sort_values(
-        ["a", "b"], ignore_index=True
-    )
+    pairs = pairs.assign(a=a, b=b).sort_values(["a", "b"], ignore_index=True)
+    return pairs[["a", "b", "similarity", "exact"]]
 
 
 def _thumbnails(sets: Sequence[Records], wanted: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
 """`audit`: what would make a cross-validation score look better than the model is."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kitlib._arguments import check_type
 from kitlib._display import Report
-from kitlib._errors import KitError, some
+from kitlib._errors import some
 from kitlib.data.ids import bare_ids
 from kitlib.data.records.records import Records, table_of_source
 from kitlib.data.tables.table import (
@@ -18,6 +19,7 @@ from kitlib.data.tables.table import (
     class_numbers,
     fold_numbers,
     group_keys,
+    hard_labels,
     label_matrix,
 )
 from kitlib.leaks.columns import predictive_columns, training_only_columns
@@ -38,6 +40,7 @@ class Audit(Report):
         shared_groups: Each `group` or case that is in several folds or sets, and those `places`.
         training_only_columns: The columns that the test set lacks.
         predictive_columns: The columns that alone predict the label nearly perfectly, with their AUC.
+        missing_slots: Each `case` that lacks an image for some slot, its `set`, and those `slots`.
 
     >>> kit.audit(train, test).training_only_columns
     ('diagnosis', 'benign_malignant')
@@ -50,6 +53,7 @@ class Audit(Report):
     predictive_columns: dict[str, float]
     _sizes: dict[str, int]
     _unchecked: tuple[str, ...]
+    missing_slots: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def ok(self) -> bool:
@@ -61,29 +65,17 @@ class Audit(Report):
         sections: list[str | pd.DataFrame] = [f"Audit of {sizes}: {'ok' if self.ok else 'leaks found'}"]
         pairs = self.duplicates
         drop = "Where sets overlap, drop those rows from one that you train on."
+        regroup = f"make_folds(table, replace=True) keeps each group in one fold. {drop}"
+        join = f"make_folds(table, duplicates=report.duplicates, replace=True) keeps each in one fold. {drop}"
+        relabel = "Correct the labels, or drop the rows."
+        keep = "Pass duplicates=report.duplicates whenever you make folds, so that they stay together."
         findings = [
             ("Leak: ids in more than one set", self.shared_ids, drop),
-            (
-                "Leak: groups in more than one fold or set",
-                self.shared_groups,
-                f"make_folds(table, replace=True) keeps each group in one fold. {drop}",
-            ),
-            (
-                "Leak: pairs of duplicates across folds or sets",
-                pairs[pairs["crosses"]],
-                "make_folds(table, duplicates=report.duplicates, replace=True) keeps each in one fold. "
-                + drop,
-            ),
-            (
-                "Warning: pairs of duplicates whose labels conflict",
-                pairs[pairs["conflict"]],
-                "Correct the labels, or drop the rows.",
-            ),
-            (
-                "Pairs of duplicates within one fold or set",
-                pairs[~pairs["crosses"]],
-                "Pass duplicates=report.duplicates whenever you make folds, so that they stay together.",
-            ),
+            ("Leak: groups in more than one fold or set", self.shared_groups, regroup),
+            ("Warning: cases with missing slots", self.missing_slots, 'fuse="concat" masks those slots.'),
+            ("Leak: pairs of duplicates across folds or sets", pairs[pairs["crosses"]], join),
+            ("Warning: pairs of duplicates whose labels conflict", pairs[pairs["conflict"]], relabel),
+            ("Pairs of duplicates within one fold or set", pairs[~pairs["crosses"]], keep),
         ]
         for title, rows, remedy in findings:
             if len(rows):
@@ -143,6 +135,7 @@ def audit(train: Records | Table, test: Records | Table | None = None, external:
         shared_groups=_shared(rows, "group"),
         training_only_columns=() if test is None else training_only_columns(main, tables["test"]),
         predictive_columns=predictive_columns(main),
+        missing_slots=_missing_slots(tables),
         _sizes={name: len(table) for name, table in tables.items()},
         _unchecked=tuple(what for what, skipped in unchecked.items() if skipped),
     )
@@ -153,12 +146,10 @@ def _name_sets(train: object, test: object, external: Any) -> dict[str, Any]:
         external = [] if external is None else [external]
     given = {"train": train} if test is None else {"train": train, "test": test}
     given |= {f"external {number}": item for number, item in enumerate(external)}
+    remedy = "Make one with write_records, open_records or read_table."
+    kinds: Any = Records | Table
     for name, item in given.items():
-        if not isinstance(getattr(item, "records", item), Records | Table):
-            raise KitError(
-                f"`{name}` must be Records or a Table, but it is a {type(item).__name__}. "
-                "Make one with write_records, open_records or read_table."
-            )
+        check_type(name, getattr(item, "records", item), kinds, "Records or a Table", remedy)
     return given
 
 
@@ -167,17 +158,15 @@ def _describe(name: str, table: Table, train: Table) -> pd.DataFrame:
     place: Any = name
     if name == "train" and FOLD in table.frame:
         place = "fold " + fold_numbers(table).astype(str).astype(object)
-    columns = {"id": table.ids, "set": name, "place": place}
-    return pd.DataFrame(
-        {**columns, "group": _groups(table, train), "label": _labels(table, train)}, dtype=object
-    )
+    group, label = _groups(table, train), _labels(table, train)
+    columns = {"id": table.ids, "set": name, "place": place, "group": group, "label": label}
+    return pd.DataFrame(columns, dtype=object)
 
 
 def _groups(table: Table, train: Table) -> np.ndarray | None:
     if table.group is None:  # A test table is usually read without `group`, though it has the column.
-        same = [
-            name for name in table.frame if train.group and str(name).casefold() == train.group.casefold()
-        ]
+        wanted = train.group and train.group.casefold()
+        same = [name for name in table.frame if str(name).casefold() == wanted]
         if not same and table.case is None:
             return None
         table = replace(table, group=same[0] if same else None)
@@ -205,7 +194,19 @@ def _labels(table: Table, train: Table) -> np.ndarray | None:
     order = np.argsort(names)
     if table.task == "regression":
         return (label_matrix(table)[:, order].astype(str).astype(object) + "\n").sum(axis=1)
-    return np.where(label_matrix(table)[:, order] > 0.5, names[order] + "\n", "").sum(axis=1)
+    return np.where(hard_labels(table)[:, order], names[order] + "\n", "").sum(axis=1)
+
+
+def _missing_slots(tables: dict[str, Table]) -> pd.DataFrame:
+    slotted = {name: table for name, table in tables.items() if table.slot}
+    every = {slot for table in slotted.values() for slot in table.frame[table.slot]}
+    rows = [
+        (case, name, ", ".join(sorted(map(str, every - slots))))
+        for name, table in slotted.items()
+        for case, slots in table.frame.groupby(table.case)[table.slot].agg(set).items()
+        if slots != every
+    ]
+    return pd.DataFrame(rows, columns=["case", "set", "slots"])
 
 
 def _shared(rows: pd.DataFrame, key: str) -> pd.DataFrame:
@@ -220,15 +221,8 @@ def _shared(rows: pd.DataFrame, key: str) -> pd.DataFrame:
 def _duplicates(sets: list[Records], rows: pd.DataFrame) -> pd.DataFrame:
     pairs = find_duplicates(sets) if sets else pd.DataFrame(columns=list(_NO_PAIRS)).astype(_NO_PAIRS)
     a, b = (rows.iloc[pairs[side]].reset_index(drop=True) for side in "ab")
-    return pd.DataFrame(
-        {
-            "id_a": a["id"],
-            "id_b": b["id"],
-            "set_a": a["set"],
-            "set_b": b["set"],
-            "similarity": pairs["similarity"],
-            "exact": pairs["exact"],
-            "crosses": a["place"] != b["place"],
-            "conflict": a["label"].notna() & b["label"].notna() & (a["label"] != b["label"]),
-        }
-    )
+    found = pd.DataFrame({"id_a": a["id"], "id_b": b["id"], "set_a": a["set"], "set_b": b["set"]})
+    found[["similarity", "exact"]] = pairs[["similarity", "exact"]]
+    found["crosses"] = a["place"] != b["place"]
+    found["conflict"] = a["label"].notna() & b["label"].notna() & (a["label"] != b["label"])
+    return found

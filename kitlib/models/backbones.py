@@ -4,7 +4,7 @@ import keras
 
 from kitlib.config.blueprint import is_graph
 from kitlib.config.catalog import family, is_translated
-from kitlib.config.recipe import Config
+from kitlib.config.config import Config
 from kitlib.models.families.base import Backbone, BuiltIn
 from kitlib.models.families.convnext import ConvNeXt
 from kitlib.models.families.efficientnet import EfficientNet
@@ -22,16 +22,18 @@ _BUILT_IN: dict[str, type[BuiltIn]] = {
 }
 
 
-def backbone_of(config: Config, architecture: str | None = None) -> Backbone:
-    """With the `architecture` that a run stored, no function of the user's is called."""
+def backbone_of(config: Config, architecture: str | None = None, earlier: str | None = None) -> Backbone:
+    """With the `architecture` that a run stored, no function of the user's is called.
+
+    `earlier` is the architecture of the run whose weights it is to start from.
+    """
     if is_translated(config.backbone) or is_graph(architecture):
-        return TranslatedBackbone(config, architecture)
+        return TranslatedBackbone(config, architecture, earlier if is_graph(earlier) else None)
     if isinstance(config.backbone, str):
         return built_in(config.backbone, config.pool, config.drop_path)
     made = architecture or call_function(config)
-    return (
-        OwnBackbone(config, made) if isinstance(made, str | keras.Model) else TranslatedBackbone(config, None)
-    )
+    is_keras = isinstance(made, str | keras.Model)
+    return OwnBackbone(config, made) if is_keras else TranslatedBackbone(config, None)
 
 
 def built_in(name: str, pool: str | None = None, drop_path: float | None = None) -> BuiltIn:

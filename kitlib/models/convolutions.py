@@ -6,6 +6,7 @@ of a 1x1 convolution is slower than that of the matrix product which it equals.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,11 @@ def pointwise_conv(x: Array, kernel: Array) -> Array:
     return _by_platform(_convolve, _product, partial(_transposes, _product))(x, kernel)
 
 
+def widened(x: Array) -> Array:
+    """In at least float32."""
+    return x.astype(jnp.promote_types(x.dtype, "float32"))
+
+
 def _by_platform(usual: _Convolution, cpu: _Convolution, cpu_gradients: _Gradients) -> _Convolution:
     """Choose at lowering. Left to differentiate that choice, JAX would keep what either kernel needs."""
 
@@ -58,9 +64,7 @@ def _transposes(convolution: _Convolution, x: Array, kernel: Array, upstream: Ar
 
 def _convolve(x: Array, kernel: Array, stride: int = 1, groups: int = 1, padding: _Padding = "SAME") -> Array:
     layouts = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layouts, feature_group_count=groups
-    )
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layouts, groups)
 
 
 def _product(x: Array, kernel: Array) -> Array:
@@ -85,7 +89,7 @@ def _shifted_gradients(
     for_x = _weighted_sum(_windows(upstream, spread, side, 1), kernel[::-1, ::-1])
 
     windows = _windows(x, [(before, after, 0) for before, after in pads], side, stride)
-    products = [window * upstream.astype("float32") for window in windows]
+    products = [window * widened(upstream) for window in windows]
     # One reduction with many results reads the images once.
     sums = lax.reduce(products, [0.0] * side**2, lambda a, b: list(map(lax.add, a, b)), (0, 1, 2))
     return for_x.astype(x.dtype), jnp.stack(sums).reshape(kernel.shape).astype(kernel.dtype)
@@ -99,21 +103,17 @@ def _pads(x: Array, side: int, stride: int, padding: _Padding) -> list[tuple[int
 
 def _windows(x: Array, padding: list[tuple[int, int, int]], side: int, stride: int) -> list[Array]:
     """What each cell of the kernel sees, row by row. In float32, as a convolution accumulates."""
-    x = lax.pad(x.astype("float32"), 0.0, [(0, 0, 0), *padding, (0, 0, 0)])
+    x = lax.pad(widened(x), 0.0, [(0, 0, 0), *padding, (0, 0, 0)])
     batch, height, width, channels = x.shape
-    return [
-        lax.slice(
-            x,
-            (0, row, column, 0),
-            (batch, height - side + 1 + row, width - side + 1 + column, channels),
-            (1, stride, stride, 1),
-        )
-        for row in range(side)
-        for column in range(side)
-    ]
+
+    def window(row: int, column: int) -> Array:
+        end = (batch, height - side + 1 + row, width - side + 1 + column, channels)
+        return lax.slice(x, (0, row, column, 0), end, (1, stride, stride, 1))
+
+    return [window(row, column) for row, column in product(range(side), repeat=2)]
 
 
 def _weighted_sum(windows: list[Array], kernel: Array) -> Array:
-    cells = kernel.astype("float32").reshape(len(windows), -1)
+    cells = widened(kernel).reshape(len(windows), -1)
     first, *rest = (window * cells[index] for index, window in enumerate(windows))
     return sum(rest, first)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,10 @@ from kitlib.models.convolutions import depthwise_conv, pointwise_conv
 
 Tensor = Any
 _PIECE = 8
-_serializable = keras.saving.register_keras_serializable(package="kitlib")
+serializable = keras.saving.register_keras_serializable(package="kitlib")
 
 
-@_serializable
+@serializable
 class Normal(keras.initializers.Initializer):
     """Normal draws, by default with He's fan-out deviation, which follow `keras.utils.set_random_seed`.
 
@@ -39,7 +39,7 @@ class Normal(keras.initializers.Initializer):
         return {"deviation": self.deviation}
 
 
-@_serializable
+@serializable
 class InputScaling(keras.layers.Layer):
     """(pixels - mean) / deviation. Both are weights, so they travel with the weights that expect them."""
 
@@ -47,10 +47,8 @@ class InputScaling(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
 
     def build(self, input_shape: Sequence[int | None]) -> None:
-        self.mean, self.deviation = (
-            self.add_weight(name=name, shape=(3,), initializer="zeros", trainable=False, autocast=False)
-            for name in ("mean", "deviation")
-        )
+        fixed = partial(self.add_weight, shape=(3,), initializer="zeros", trainable=False, autocast=False)
+        self.mean, self.deviation = fixed(name="mean"), fixed(name="deviation")
         self.set_weights([np.array(values, "float32") for values in IMAGENET_SCALING])
 
     def call(self, images: Tensor) -> Tensor:
@@ -60,7 +58,7 @@ class InputScaling(keras.layers.Layer):
         return keras.KerasTensor(images.shape, self.compute_dtype)
 
 
-@_serializable
+@serializable
 class Depthwise(keras.layers.Layer):
     """Keras's `DepthwiseConv2D` with "same" padding, but quick on a CPU too."""
 
@@ -83,7 +81,7 @@ class Depthwise(keras.layers.Layer):
         return batch, math.ceil(height / self.stride), math.ceil(width / self.stride), channels
 
 
-@_serializable
+@serializable
 class Pointwise(keras.layers.Conv2D):
     """A 1x1 `Conv2D` with stride 1, which trains faster on a CPU."""
 
@@ -91,7 +89,7 @@ class Pointwise(keras.layers.Conv2D):
         return pointwise_conv(inputs, keras.ops.cast(kernel, inputs.dtype))
 
 
-@_serializable
+@serializable
 class PiecewiseModel(keras.Model):
     """A functional model that, on a CPU, predicts a few images at a time.
 
@@ -99,27 +97,22 @@ class PiecewiseModel(keras.Model):
     as long on that as on arithmetic.
     """
 
-    def call(
-        self, inputs: Tensor, training: bool | None = None, mask: Tensor = None, **kwargs: Any
-    ) -> Tensor:
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None, **kwargs: Any) -> Any:
         whole = partial(super().call, training=training, mask=mask, **kwargs)
-        if (
-            training
-            or not isinstance(inputs, jax.core.Tracer)
-            or len(inputs) % _PIECE
-            or len(inputs) <= _PIECE
-        ):
+        is_traced = isinstance(inputs, jax.core.Tracer)
+        if training or not is_traced or len(inputs) % _PIECE or len(inputs) <= _PIECE:
             return whole(inputs)
 
         def in_pieces(images: Tensor) -> Tensor:
             # A piece takes images from all along the batch, so a sharded batch keeps every device busy.
             pieces = images.reshape(_PIECE, -1, *images.shape[1:]).swapaxes(0, 1)
-            return jax.lax.map(whole, pieces).swapaxes(0, 1).reshape(len(images), -1)
+            features = jax.lax.map(whole, pieces).swapaxes(0, 1)
+            return features.reshape(len(images), *features.shape[2:])
 
         return jax.lax.platform_dependent(inputs, cpu=in_pieces, default=whole)
 
 
-@_serializable
+@serializable
 class LayerScale(keras.layers.Layer):
     """A learned factor for each channel. It starts near 0, so a residual block starts as the identity."""
 
@@ -134,7 +127,7 @@ class LayerScale(keras.layers.Layer):
         return input_shape
 
 
-@_serializable
+@serializable
 class GeneralizedMean(keras.layers.Layer):
     """GeM pooling with the usual power of 3, which lies between the mean and the maximum."""
 
@@ -146,9 +139,11 @@ class GeneralizedMean(keras.layers.Layer):
         return input_shape[0], input_shape[-1]
 
 
-def pooled(x: Tensor, pool: str | None) -> Tensor:
+def pooled(x: Tensor, pool: str | None, name: str = "pool") -> Tensor:
+    if pool == "none":
+        return x
     others = {"max": keras.layers.GlobalMaxPooling2D, "gem": GeneralizedMean}
-    return others.get(pool or "avg", keras.layers.GlobalAveragePooling2D)(name="pool")(x)
+    return others.get(pool or "avg", keras.layers.GlobalAveragePooling2D)(name=name)(x)
 
 
 def dropped(branch: Tensor, rate: float, name: str) -> Tensor:
@@ -168,24 +163,17 @@ def building(precision: str, seed: int, *, on_host: bool = True) -> Iterator[Non
 
     The kit's steps place their own copies of the weights, so the originals stay in the host's memory.
     """
-    before = (
-        keras.config.dtype_policy(),
-        keras.distribution.distribution(),
-        random.getstate(),
-        np.random.get_state(),
-    )
-    host = None
-    if on_host:
-        keras.distribution.set_distribution(None)
-        with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
-            host = jax.local_devices(backend="cpu")[0]
-    keras.config.set_dtype_policy(KERAS_POLICIES[precision])
-    keras.utils.set_random_seed(seed)
-    try:
+    with ExitStack() as restore:
+        restore.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+        restore.callback(keras.distribution.set_distribution, keras.distribution.distribution())
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        host = None
+        if on_host:
+            keras.distribution.set_distribution(None)
+            with suppress(RuntimeError):  # JAX_PLATFORMS can hide the CPU.
+                host = jax.local_devices(backend="cpu")[0]
+        keras.config.set_dtype_policy(KERAS_POLICIES[precision])
+        keras.utils.set_random_seed(seed)
         with jax.default_device(host):
             yield
-    finally:
-        keras.config.set_dtype_policy(before[0])
-        keras.distribution.set_distribution(before[1])
-        random.setstate(before[2])
-        np.random.set_state(before[3])

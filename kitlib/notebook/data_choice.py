@@ -31,11 +31,8 @@ def find_data(data: PathLike, layout: dict[str, Any], root: Path, inputs: list[P
                 'DATA = "demo" runs on the synthetic demo data.'
             )
         folder, layout = _demo_folder(root), {name: layout[name] for name in layout.keys() & {"metric"}}
-    choices = Choices(
-        folder.resolve().name, str(data) if str(data).startswith(_DOWNLOAD) else str(folder), layout, {}
-    )
-    if os.path.isfile(folder / layouts.DEMO_MARK):
-        choices = replace(choices, name=SYNTHETIC)
+    name = SYNTHETIC if os.path.isfile(folder / layouts.DEMO_MARK) else folder.resolve().name
+    choices = Choices(name, str(data) if str(data).startswith(_DOWNLOAD) else str(folder), layout, {})
     for before, file in [(one, file) for one, file in kept if one.name == choices.name][:1]:
         print(f"Using the choices in '{file}'.")
         choices = replace(choices, layout=before.layout | layout, records=before.records)

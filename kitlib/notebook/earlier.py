@@ -1,6 +1,7 @@
 """Finding the records, folds and runs that earlier notebooks left, here or in attached outputs.
 
-The work on one data set is a folder of choices.json, folds.json, records/<size>/{train,test} and runs/<name>.
+The work on one data set is a folder of choices.json, folds.json, records/<size>/{train,test}, runs/<name> and
+first_entry.
 """
 
 import json
@@ -18,19 +19,23 @@ import pandas as pd
 from kitlib._errors import KitError, warn
 from kitlib._files import read_json, write_json
 from kitlib.config.catalog import as_shape
-from kitlib.config.recipe import Size
+from kitlib.config.config import Size
 from kitlib.data.ids import bare_ids
 from kitlib.data.records.index import MANIFEST, UNFINISHED, RecordIndex, has_manifest
-from kitlib.data.records.opening import open_records
+from kitlib.data.records.opening import open_any
 from kitlib.data.records.records import stored_images
 from kitlib.data.tables.table import FOLD, Table, fold_numbers
+from kitlib.entry.journal import ENTRY
+from kitlib.entry.loading import load_blend
 from kitlib.notebook.layouts import record_files, record_places
 from kitlib.notebook.places import subfolders
 from kitlib.runs.collection import merge_runs
 from kitlib.runs.run import Run, why_unscored, without_test
+from kitlib.scoring.combining.saving import kind_in
+from kitlib.scoring.pool import line_up
 from kitlib.store.folder import RunFolder
 
-FOLDS, CHOICES = "folds.json", "choices.json"
+FOLDS, CHOICES, BASELINE = "folds.json", "choices.json", "first_entry"
 _VERSION = 1
 
 
@@ -52,11 +57,8 @@ def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
     """The kit's own and public records that hold images of `test`, in the order of `bases`."""
     wanted, found = set(bare_ids(test.ids)), []
     for base in bases:
-        sized = (
-            one
-            for one in (*subfolders(base / "records"), *subfolders(base))
-            if re.fullmatch(r"\d+(x\d+)?", one.name)
-        )
+        inside = (*subfolders(base / "records"), *subfolders(base))
+        sized = (one for one in inside if re.fullmatch(r"\d+(x\d+)?", one.name))
         for folder in (*sized, *record_places(base)):
             try:
                 pair, ids = _peek(folder)
@@ -77,17 +79,15 @@ def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:
         return RecordPair(folder, manifest.preprocessing.size, train, test), ids
     train_files, test_files = (record_files(folder, part) for part in ("train", "test"))
     if train_files and test_files:
-        first = open_records(test_files[0])
-        return RecordPair(folder, stored_images(first).preprocessing.size, train_files, test_files), list(
-            first.ids
-        )
+        first = open_any(test_files[0], None, guess=True)
+        size = stored_images(first).preprocessing.size
+        return RecordPair(folder, size, train_files, test_files), list(first.ids)
     return None, []
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What an earlier notebook was told: where the data of this `name` is, its layout, and how to store
-    it."""
+    """What an earlier notebook was told: where the data of this `name` is, its layout, and its records."""
 
     name: str
     data: str
@@ -95,9 +95,8 @@ class Choices:
     records: dict[str, Any]
 
     def save(self, folder: Path) -> None:
-        write_json(
-            folder / CHOICES, "choices", _VERSION, json.loads(json.dumps(vars(self), default=_as_json))
-        )
+        plain = json.loads(json.dumps(vars(self), default=_as_json))
+        write_json(folder / CHOICES, "choices", _VERSION, plain)
 
 
 def find_choices(roots: Sequence[Path]) -> list[tuple[Choices, Path]]:
@@ -110,10 +109,8 @@ def find_choices(roots: Sequence[Path]) -> list[tuple[Choices, Path]]:
     def parse(stored: dict[str, Any]) -> Choices:
         return Choices(stored["name"], stored["data"], dict(stored["layout"]), dict(stored["records"]))
 
-    return [
-        (read_json(file, "choices", _VERSION, parse, "Delete it, or run notebook 02 again."), file)
-        for file in files
-    ]
+    remedy = "Delete it, or run notebook 02 again."
+    return [(read_json(file, "choices", _VERSION, parse, remedy), file) for file in files]
 
 
 def _as_json(value: Any) -> Any:
@@ -175,6 +172,19 @@ def complete_runs(folders: Sequence[Path], out: Path) -> list[Run]:
         else:
             runs.append(run)
     return runs
+
+
+def find_entry(bases: Sequence[Path], beside: Any) -> Any:
+    """The first that `baseline` saved, if it can be scored `beside` this member."""
+    for folder in filter(kind_in, (base / BASELINE / ENTRY for base in bases)):
+        try:
+            entry = load_blend(folder)
+            line_up([entry, *filter(None, [beside])], None)
+        except KitError as error:
+            print(f"Left out: the entry in '{folder}'. {error}")
+        else:
+            return entry
+    return None
 
 
 def predicts(predictions: pd.DataFrame, test: Table) -> bool:

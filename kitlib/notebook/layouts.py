@@ -11,7 +11,7 @@ from typing import Any
 from kitlib._errors import KitError, some
 from kitlib.data.limits import MAX_RECORD_BYTES
 from kitlib.data.records.foreign import HEADER
-from kitlib.data.records.opening import open_records
+from kitlib.data.records.opening import open_any
 from kitlib.data.tables.parsing import read_frame
 from kitlib.notebook.places import entries, subfolders
 from kitlib.tasks.metrics import Metric
@@ -32,7 +32,8 @@ _FILES = {
     "train_images": [name.format("train") for name in _IMAGES],
     "test_images": [name.format("test") for name in _IMAGES],
 }
-COLUMNS = ("id", "target", "group", "positive", "classes", "task", "separator", "case", "encoding")
+TEST_COLUMNS = ("id", "case", "slot", "encoding")
+COLUMNS = (*TEST_COLUMNS, "target", "group", "positive", "classes", "task", "separator", "weight")
 SETTINGS = (*COLUMNS, "metric", *_FILES)
 _NOT_DATA = re.compile(
     r"__.*|custom\.css|licen[sc]e.*|.*\.(md|txt|py|ipynb|log|whl|json|h5|keras|safetensors|tar\.gz)",
@@ -55,6 +56,8 @@ class Layout:
     separator: str | None = None
     case: str | None = None
     encoding: str | None = None
+    slot: str | None = None
+    weight: str | None = None
     metric: str | Metric | None = None
     train: Path | None = None
     test: Path | None = None
@@ -84,9 +87,7 @@ def read_layout(folder: Path, settings: Mapping[str, Any]) -> Layout:
     for part in ("train", "test"):
         if not any(record_files(place, part) for place in record_places(folder)):
             needed += [part, f"{part}_images"]
-        elif any(
-            one.suffix == ".tfrec" for one in entries(getattr(layout, f"{part}_images") or folder)
-        ):  # train/ can hold records.
+        elif any(one.suffix == ".tfrec" for one in entries(getattr(layout, f"{part}_images") or folder)):
             layout = replace(layout, **{f"{part}_images": None})  # type: ignore[arg-type]
     if missing := [name for name in needed if not getattr(layout, name)]:
         raise _not_recognised(layout, missing)
@@ -210,14 +211,12 @@ def _not_recognised(layout: Layout, missing: list[str]) -> KitError:
         "test_images": "folder, zip or HDF5 file",
     }
     columns = ""
-    if layout.train:
-        with suppress(KitError):
+    with suppress(KitError):
+        if layout.train:
             columns = f" {layout.train.name} has the columns {some(read_frame(layout.train).columns, 20)}."
-    elif files := [file for place in record_places(layout.folder) for file in record_files(place, "train")]:
-        with suppress(KitError):
-            columns = (
-                f" Its records have the features {some(open_records(files[0]).table.frame.columns, 20)}."
-            )
+        elif files := [one for place in record_places(layout.folder) for one in record_files(place, "train")]:
+            features = open_any(files[0], None, guess=True).table.frame.columns
+            columns = f" Its records have the features {some(features, 20)}."
     wanted = [name for name in hints if name in missing or (name == "group" and not layout.group)]
     return KitError(
         f"The data in '{layout.folder}' is not recognised. It holds {_listing(layout.folder)}.{columns}\n"

@@ -41,11 +41,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 def attached_inputs() -> list[Path]:
     """The folder of each attached competition, dataset and notebook output."""
-    found = []
-    for top in subfolders(kaggle_root() / "input"):
-        if (levels := _SHELVES.get(top.name, 0)) is not None:
-            found += _below(top, levels)
-    return list(map(_unpacked, found))
+    shelves = [(top, _SHELVES.get(top.name, 0)) for top in subfolders(kaggle_root() / "input")]
+    return [_unpacked(one) for top, levels in shelves if levels is not None for one in _below(top, levels)]
 
 
 def scratch() -> Path:
@@ -65,9 +62,8 @@ def _unpacked(folder: Path) -> Path:
                 packed.extractall(draft := place / f"{PARTIAL}-{os.getpid()}")
                 draft.rename(place / folder.name)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise KitError(
-                f"'{archive}' is damaged ({error}). Attach that output again, or detach it."
-            ) from error
+            remedy = "Attach that output again, or detach it."
+            raise KitError(f"'{archive}' is damaged ({error}). {remedy}") from error
     return place / folder.name
 
 
@@ -79,11 +75,9 @@ def fast_disk(root: Path) -> Path:
 def _below(folder: Path, levels: int) -> list[Path]:
     if levels == 0:
         return [folder]
-    found = []
-    for child in subfolders(folder):
-        # An organisation's dataset is one level deeper than a person's.
-        found += _below(child, levels if child.name == "organizations" else levels - 1)
-    return found
+    # An organisation's dataset is one level deeper than a person's.
+    depths = {child: levels if child.name == "organizations" else levels - 1 for child in subfolders(folder)}
+    return [found for child, left in depths.items() for found in _below(child, left)]
 
 
 def default_work() -> Path:

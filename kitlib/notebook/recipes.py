@@ -4,20 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from kitlib.config.catalog import as_shape
-from kitlib.config.recipe import Size
+from kitlib.config.config import Size
 from kitlib.hardware import machine
 from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC
 
 _SIZES = {SYNTHETIC: 64, SIIM: 384, ISIC_2024: 128}
 _SMALL, _LARGEST = 256, 512
-_DEMO = {
-    "backbone": "tiny",
-    "batch_size": 8,
-    "epochs": 5,
-    "learning_rate": 5e-3,
-    "augment": "light",
-    "tta": 4,
-}
+_TINY = {"backbone": "tiny", "batch_size": 8, "learning_rate": 5e-3}
+_DEMO = {"epochs": 5, "augment": "light", "tta": 4}
 # The rates are literal, so that one Colab chip does not get an eighth of what eight Kaggle chips get.
 _B0 = {"backbone": "efficientnet_b0", "batch_size": 32, "learning_rate": 3e-4}
 _B3 = {"backbone": "efficientnet_b3", "batch_size": 16, "learning_rate": 2e-4}
@@ -42,6 +36,6 @@ def recipe(name: str, size: Size) -> dict[str, Any]:
     ('efficientnet_b0', 'efficientnet_b3')
     """
     if name == SYNTHETIC:
-        return {**_DEMO, "size": size}
+        return {**_TINY, **_DEMO, "size": size}
     backbone = _B0 if max(as_shape(size)) <= _SMALL else _B3
     return {**backbone, **_REAL, **(_RARE_POSITIVES if name == ISIC_2024 else {}), "size": size}

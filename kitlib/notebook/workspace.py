@@ -14,34 +14,35 @@ from kitlib._display import Report
 from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.config.catalog import as_shape
-from kitlib.config.recipe import Config, Size
+from kitlib.config.config import Config, Size
 from kitlib.data.folds import check_folds, make_folds
 from kitlib.data.images.decoding import Preprocess, image_size
-from kitlib.data.records.opening import open_records
+from kitlib.data.records.opening import open_any, open_records
 from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records
+from kitlib.data.tables.labels import AmountsOrClasses
 from kitlib.data.tables.reading import read_table
 from kitlib.data.tables.table import FOLD, Table, fold_numbers, task_of
-from kitlib.hardware import devices as hardware
-from kitlib.hardware import machine
+from kitlib.entry.combining import Entry, finished, joined
+from kitlib.hardware import devices as hardware, machine
 from kitlib.hardware.clock import duration
 from kitlib.notebook import data_choice, earlier, layouts, places, recipes
 from kitlib.notebook.earlier import Choices
-from kitlib.notebook.layouts import SYNTHETIC, Layout
+from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC, Layout
 from kitlib.runs.cross_validation import cross_validate
 from kitlib.runs.run import Run
 from kitlib.scoring.combining.combined import Combined
 from kitlib.scoring.submission import write_submission
 from kitlib.scoring.thresholds import Thresholds
 from kitlib.tasks.kinds import TASKS
-from kitlib.tasks.metrics import Metric
+from kitlib.tasks.metrics import Metric, as_metric, formula_of
 
-_TITLES = {
-    SYNTHETIC: "The demo, on synthetic data",
-    layouts.SIIM: "SIIM-ISIC 2020",
-    layouts.ISIC_2024: "ISIC 2024",
-}
+_TITLES = {SYNTHETIC: "The demo, on synthetic data", SIIM: "SIIM-ISIC 2020", ISIC_2024: "ISIC 2024"}
 _DEMO_REPLICAS = 8
+_DEMO_NOTE = (
+    "The pictures and the patients are made up, and scores on them say nothing about real skin. "
+    "For real data, attach a competition or set DATA."
+)
 
 
 def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -> "Workspace":
@@ -52,7 +53,7 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
             a folder, the name of an attached input, or "kaggle:<competition or owner/dataset>" to download.
         work: "auto", a folder, or on Colab "drive".
         layout: For data that is not recognised: what `read_table` takes, such as `id`, `target`, `group`,
-            `task` and `case`; the competition's `metric`; and the paths `train`, `test`, `sample`,
+            `task`, `case` and `slot`; the competition's `metric`; and the paths `train`, `test`, `sample`,
             `train_images` and `test_images`, from the data's folder. What an earlier notebook kept with
             `keep_choices` need not be given again, and neither need `data`.
 
@@ -97,9 +98,8 @@ class Workspace(Report):
         # An attached input is a whole earlier output, or a part of one that was published as a dataset.
         attached = [one / layout.name for one in inputs]
         attached += [one for one in inputs if layouts.is_demo_work(one) == (layout.name == SYNTHETIC)]
-        self._bases = list(
-            dict.fromkeys([self.folder, places.fast_disk(root) / layout.name, *attached, layout.folder])
-        )
+        own = [self.folder, places.fast_disk(root) / layout.name]
+        self._bases = list(dict.fromkeys([*own, *attached, layout.folder]))
 
     @cached_property
     def train_source(self) -> Path | pd.DataFrame:
@@ -113,13 +113,25 @@ class Workspace(Report):
 
     @property
     def columns(self) -> dict[str, Any]:
-        """What `read_table` needs to know of the training table."""
-        return {name: value for name in layouts.COLUMNS if (value := getattr(self._layout, name)) is not None}
+        """What `read_table` needs to know of the training table. The metric can tell its task."""
+        layout = self._layout
+        given = {name: value for name in layouts.COLUMNS if (value := getattr(layout, name)) is not None}
+        formula = formula_of(as_metric(layout.metric)) if layout.metric else None
+        if formula and given.keys().isdisjoint(("task", "positive", "classes", "separator")):
+            if formula.reads == "values":
+                return given | {"task": "regression"}
+            try:
+                read_table(self.train_source, **given)
+            except AmountsOrClasses:
+                return given | {"task": "ordinal" if formula.tasks[0] == "ordinal" else "multiclass"}
+        return given
 
     @property
     def test_columns(self) -> dict[str, Any]:
         """The same of the test table."""
-        return {name: value for name, value in self.columns.items() if name in ("id", "case", "encoding")}
+        return {
+            name: value for name in layouts.TEST_COLUMNS if (value := getattr(self._layout, name)) is not None
+        }
 
     @property
     def sample(self) -> Path | pd.DataFrame:
@@ -131,13 +143,12 @@ class Workspace(Report):
     @property
     def metric(self) -> str | Metric:
         """The one in the settings, or else the competition's if that is known, or else the task's default."""
-        known = "pauc" if self.name == layouts.ISIC_2024 else "auc" if self.name in _TITLES else None
+        known = "pauc" if self.name == ISIC_2024 else "auc" if self.name in _TITLES else None
         return self._layout.metric or known or task_of(self.train).default_metric
 
     @property
     def size(self) -> Size:
-        """The size chosen in an earlier notebook, or else one that suits the data and the records that
-        exist."""
+        """The size chosen in an earlier notebook, or else one that suits the data and its records."""
         if chosen := self._choices.records.get("size"):
             return image_size("size", chosen)
         sizes = {min(pair.shape) for pair in earlier.find_records(self._bases, self.test)}
@@ -230,7 +241,7 @@ class Workspace(Report):
             size: Their side in pixels, (height, width), or the Config to train. By default, what suits the
                 data.
             refresh: Bring records that were written here up to date with `options` and with the images.
-            options: For `write_records`.
+            options: For `write_records`, and `on_missing` for `open_records`.
 
         Returns:
             The training records with their folds, and the test records.
@@ -244,16 +255,20 @@ class Workspace(Report):
         size = self.size if size is None else image_size("size", size)
         out, shape = self.records_folder(size), as_shape(size)
         options = {name: value for name, value in self._choices.records.items() if name != "size"} | options
+        # The public melanoma records leave out the competition's duplicates.
+        on_missing = options.pop("on_missing", "skip" if self.name == SIIM else "raise")
         found = earlier.find_records(self._bases, self.test)
         large = (pair for pair in found if min(np.subtract(pair.shape, shape)) >= 0)
         usable = (pair for pair in large if not (refresh and pair.folder.parent == out.parent))
         pair = min(usable, key=lambda pair: pair.shape, default=None)
         if pair is None and self.train_images and self.test_images:
             train = write_records(self.train, self.train_images, out / "train", size, **options)
+            options["value_range"] = train
             test = write_records(self.test, self.test_images, out / "test", size, **options)
         elif pair := pair or max(found, key=lambda pair: pair.shape, default=None):
             print(f"Using the {pair.size} px records in '{pair.folder}'.")
-            train, test = open_records(pair.train, self.train), open_records(pair.test, self.test)
+            train = open_records(pair.train, self.train, on_missing)
+            test = open_records(pair.test, self.test, "skip")  # A submission refuses to lack rows.
         else:
             raise KitError(
                 f"'{self._layout.folder}' has no images to train on, and no records of them are attached. "
@@ -289,12 +304,10 @@ class Workspace(Report):
         32
         """
         if functions := [name for name, value in records.items() if callable(value)]:
-            raise KitError(
-                f"{some(functions)} is a function, which cannot be stored. Pass it in each notebook."
-            )
-        layout = {
-            name: value for name, value in self._choices.layout.items() if not isinstance(value, Metric)
-        }
+            remedy = "Pass it in each notebook."
+            raise KitError(f"{some(functions)} is a function, which cannot be stored. {remedy}")
+        given = self._choices.layout.items()
+        layout = {name: value for name, value in given if not isinstance(value, Metric)}
         self._choices = replace(self._choices, records=records)
         replace(self._choices, layout=layout).save(self.folder)
 
@@ -357,6 +370,22 @@ class Workspace(Report):
         runs = earlier.complete_runs([one for one in folders if one.name in wanted], self.folder / "runs")
         return [earlier.for_test(run, self.test) for run in runs]
 
+    def with_entry(self, member: Any) -> Any:
+        """The best of a member, of what `kit.baseline` left in `first_entry`, and of their blend.
+
+        Args:
+            member: A run, a blend, a stack or a tuned member, or None.
+
+        Returns:
+            Whichever scores best out of fold. None if there is neither.
+
+        >>> kit.workspace(data, "work").with_entry(run) is run
+        True
+        """
+        if (entry := earlier.find_entry(self._bases, member)) and member:
+            return finished(joined(Entry.of(entry), member)).member
+        return entry or member
+
     def predict(
         self,
         model: Run | Combined | Thresholds,
@@ -390,16 +419,17 @@ class Workspace(Report):
         options: dict[str, Any] = {"folds": folds, "tta": tta, "preprocess": preprocess}
         if hidden_rows is not None and not isinstance(model, Thresholds):
             hours = model.estimate_hours(source, images, hidden_rows, **options)
-            print(
-                f"Projection: {hidden_rows:,} hidden images would take about {duration(3600 * hours)} here."
-            )
+            time = duration(3600 * hours)
+            print(f"Projection: {hidden_rows:,} hidden images would take about {time} here.")
         return model.predict(source, images, on_bad=on_bad, **options)
 
-    def write_submission(self, predictions: pd.DataFrame, *, classes: Sequence[object] | None = None) -> Path:
+    def write_submission(
+        self, predictions: Any, *, classes: Sequence[object] | None = None, top: int | None = None
+    ) -> Path:
         """Write submission.csv where Kaggle looks for it, in the shape of the data's sample.
 
         Args:
-            predictions, classes: As for `kit.write_submission`.
+            predictions, classes, top: As for `kit.write_submission`.
 
         Returns:
             The path of the file.
@@ -407,9 +437,12 @@ class Workspace(Report):
         >>> path = kit.workspace(data, "work").write_submission(run.test)  # doctest: +ELLIPSIS
         Wrote 24 rows ...submission.csv
         """
-        path = write_submission(predictions, self.sample, self.submission, classes=classes)
+        encoding = self._layout.encoding
+        path = write_submission(
+            predictions, self.sample, self.submission, classes=classes, top=top, encoding=encoding
+        )
         rows = "rows of the synthetic demo data" if self.name == SYNTHETIC else "rows"
-        print(f"Wrote {len(predictions):,} {rows} to {path}")
+        print(f"Wrote {len(pd.read_csv(path)):,} {rows} to {path}")
         return path
 
     def _table_source(self, part: str) -> Path | pd.DataFrame:
@@ -417,10 +450,8 @@ class Workspace(Report):
             return file
         for place in layouts.record_places(self._layout.folder):
             if files := layouts.record_files(place, part):
-                return open_records(files).table.frame
-        raise KitError(
-            f"'{self._layout.folder}' has no {part} table. Attach the whole data, or give {part!r} in LAYOUT."
-        )
+                return open_any(files, None, guess=True).table.frame
+        raise KitError(f"'{self._layout.folder}' has no {part} table. Attach it, or give {part!r} in LAYOUT.")
 
     def _with_folds(self, table: Table) -> Table:
         """Stored every time, so that this notebook's output is enough to resume from."""
@@ -435,19 +466,11 @@ class Workspace(Report):
 
     def _sections(self) -> list[str | pd.DataFrame]:
         layout = self._layout
-        note = (
-            "The pictures and the patients are made up, and scores on them say nothing about real skin. "
-            "For real data, attach a competition or set DATA."
-        )
         found = {name: getattr(layout, name) for name in layouts.SETTINGS}
-        parts = (
-            f"{name} = {value}".replace(f"{layout.folder}/", "")
-            for name, value in found.items()
-            if value is not None
-        )
+        parts = ", ".join(f"{name} = {value}" for name, value in found.items() if value is not None)
         return [
             _TITLES.get(layout.name, f"Your data: {layout.name}"),
-            *([note] if layout.name == SYNTHETIC else []),
-            f"Data: {layout.folder} ({', '.join(parts)})",
+            *([_DEMO_NOTE] if layout.name == SYNTHETIC else []),
+            f"Data: {layout.folder} ({parts.replace(f'{layout.folder}/', '')})",
             f"Work: {self.folder}",
         ]

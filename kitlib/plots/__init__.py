@@ -4,21 +4,4 @@ from kitlib.plots.data import duplicates, folds, samples
 from kitlib.plots.scores import confusion, correlation, fold_scores, mistakes, predicted, roc, weights
 from kitlib.plots.training import augmentations, backbone, diagnosis, gradcam, history, schedule
 
-__all__ = [
-    "augmentations",
-    "backbone",
-    "confusion",
-    "correlation",
-    "diagnosis",
-    "duplicates",
-    "fold_scores",
-    "folds",
-    "gradcam",
-    "history",
-    "mistakes",
-    "predicted",
-    "roc",
-    "samples",
-    "schedule",
-    "weights",
-]
+__all__ = [name for name, value in list(globals().items()) if callable(value)]

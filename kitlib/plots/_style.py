@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#777777"
+BLUE, ORANGE, GREEN, GREY = "#0072B2", "#E69F00", "#009E73", "#777777"
+MOST_PICTURES = 600
+MOST_ROWS = 60  # Where each image is shown several times.
 
 
 def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple["Figure", list[Any]]:
@@ -41,9 +43,7 @@ def plain(text: object, limit: int = 32) -> str:
     return line.replace("$", r"\$")
 
 
-def picture_grid(
-    pictures: Sequence[Any], captions: Sequence[str], title: str, *, columns: int = 6
-) -> "Figure":
+def picture_grid(pictures: Sequence[Any], captions: Sequence[str], title: str, columns: int = 6) -> "Figure":
     """Pictures (PIL images or uint8 arrays) under their captions. Each line of text is made `plain` here."""
     columns = max(1, min(columns, len(pictures)))
     rows = max(1, math.ceil(len(pictures) / columns))
@@ -57,6 +57,15 @@ def picture_grid(
         axis.set_title("\n".join(plain(line, 22) for line in caption.splitlines()), fontsize=8)
     figure.suptitle(plain(title, int(9 * width)), wrap=True)
     return figure
+
+
+def lines_of_pictures(lines: Sequence[Sequence[tuple[Any, str]]], title: str) -> "Figure":
+    """Each line holds pictures with their captions."""
+    columns, white = max(map(len, lines)), ([[[255, 255, 255]]], "")
+    pictures, captions = zip(
+        *(one for line in lines for one in [*line, *[white] * columns][:columns]), strict=True
+    )
+    return picture_grid(pictures, captions, title, columns)
 
 
 def _png(figure: "Figure") -> bytes:

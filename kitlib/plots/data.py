@@ -18,11 +18,12 @@ from kitlib.data.tables.table import (
     class_numbers,
     fold_numbers,
     group_keys,
+    hard_labels,
     label_matrix,
     take,
 )
 from kitlib.leaks.report import Audit
-from kitlib.plots._style import BLUE, GREEN, ORANGE, new_figure, picture_grid, plain
+from kitlib.plots._style import BLUE, GREEN, MOST_PICTURES, ORANGE, new_figure, picture_grid, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +49,7 @@ def samples(
     >>> figure = kit.plots.samples(train, count=6)
     """
     records, table = (table, table.table) if isinstance(table, Records) else (None, check_table(table))
-    rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
+    rows = sample_rows(table, whole_number("count", count, 1, MOST_PICTURES), whole_number("seed", seed, 0))
     title = f"{len(rows)} of {len(table):,} {pictures_of(table)}"
     if records is not None and images is None:
         pictures = [decode_image(data) for data in stored_images(records).read(rows)]
@@ -84,13 +85,11 @@ def folds(table: Table) -> "Figure":
         by_class = pd.DataFrame({"fold": numbers, "class": class_numbers(table)}).value_counts()
         by_class = by_class.unstack(fill_value=0).sort_index().sort_index(axis=1)
     elif table.task and not regression:
-        by_class = pd.DataFrame(label_matrix(table) > 0.5).groupby(numbers).sum()
+        by_class = pd.DataFrame(hard_labels(table)).groupby(numbers).sum()
     if by_class is not None and table.task == "binary":
         counts["Positives"], by_class = by_class[0], None
-    panels, names = (
-        len(counts) + (regression or by_class is not None),
-        [str(fold) for fold in counts["Rows"].index],
-    )
+    panels = len(counts) + (regression or by_class is not None)
+    names = [str(fold) for fold in counts["Rows"].index]
     figure, axes = new_figure(max(3.4 * panels, 5), 3, 1, panels)
     for axis, colour, (title, values) in zip(axes, (BLUE, GREEN, ORANGE), counts.items(), strict=False):
         bars = axis.bar(names, values, color=colour)
@@ -116,12 +115,7 @@ def folds(table: Table) -> "Figure":
 
 
 def duplicates(
-    report: Audit,
-    train: Records,
-    test: Records | None = None,
-    external: Sequence[Any] = (),
-    *,
-    count: int = 6,
+    report: Audit, train: Records, test: Records | None = None, external: Sequence = (), *, count: int = 6
 ) -> "Figure":
     """Pairs of duplicates side by side: first leaks, then conflicting labels, then the least alike.
 
@@ -137,17 +131,17 @@ def duplicates(
     """
     if not isinstance(report, Audit):
         raise KitError(f"duplicates plots what audit(...) returns, not a {type(report).__name__}.")
+    count = whole_number("count", count, 1, MOST_PICTURES // 2)
     sets = {"train": train, "test": test}
     sets |= {f"external {number}": getattr(one, "records", one) for number, one in enumerate(external)}
-    pairs = report.duplicates.sort_values(
-        ["crosses", "conflict", "similarity"], ascending=[False, False, True]
-    )
+    order = ["crosses", "conflict", "similarity"]
+    pairs = report.duplicates.sort_values(order, ascending=[False, False, True])
     if pairs.empty:
         figure, (axis,) = new_figure(5, 0.5)
         axis.set_axis_off()
         axis.text(0, 0.5, "The audit found no duplicate pictures to show.", va="center")
         return figure
-    shown, pictures, captions = pairs.head(whole_number("count", count, 1)), [], []
+    shown, pictures, captions = pairs.head(count), [], []
     for number, pair in enumerate(shown.itertuples(), 1):
         notes = ["same bytes" if pair.exact else f"similarity {pair.similarity:.3f}"]
         notes.append("labels conflict" if pair.conflict else "a leak" if pair.crosses else "")
@@ -166,10 +160,9 @@ def sample_rows(table: Table, count: int, seed: int) -> np.ndarray:
     elif table.task in ("multiclass", "ordinal"):
         kinds = class_numbers(table)
     else:
-        kinds = np.unique(label_matrix(table) > 0.5, axis=0, return_inverse=True)[1].ravel()
-    turns = chain(
-        *zip_longest(*(order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1][:count]))
-    )
+        kinds = np.unique(hard_labels(table), axis=0, return_inverse=True)[1].ravel()
+    by_kind = (order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1][:count])
+    turns = chain(*zip_longest(*by_kind))
     rows = np.array(list(islice((row for row in turns if row is not None), count)))
     return rows[np.argsort(-kinds[rows], kind="stable")]
 
@@ -187,7 +180,7 @@ def _labels(table: Table, rows: np.ndarray) -> list[str]:
         return [f"{table.classes[0]}: {value:.4g}" for value in label_matrix(table)[:, 0]]
     if table.task == "ordinal":
         return [f"{table.target}: {table.classes[number]}" for number in class_numbers(table)]
-    labels = label_matrix(table) > 0.5
+    labels = hard_labels(table)
     if table.task == "binary":
         return [f"{table.target}: {table.classes[int(label[0])]}" for label in labels]
     return [", ".join(np.array(table.classes)[label]) or "no label" for label in labels]

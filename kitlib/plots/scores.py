@@ -3,7 +3,7 @@
 A run of some folds is plotted on those, and the title says which.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,8 +12,19 @@ from kitlib._errors import KitError
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import Records, check_records, stored_images
-from kitlib.data.tables.table import FOLD, Table, target_columns, task_of
-from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
+from kitlib.data.tables.table import FOLD, Table, hard_labels, target_columns, task_of
+from kitlib.plots._style import (
+    BLUE,
+    GREY,
+    MOST_PICTURES,
+    ORANGE,
+    lines_of_pictures,
+    new_figure,
+    picture_grid,
+    plain,
+)
+from kitlib.runs.gradcam import shown_cases
+from kitlib.runs.run import Run
 from kitlib.scoring import intervals
 from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.ensemble import ranks
@@ -28,6 +39,7 @@ if TYPE_CHECKING:
 
 _MOST_NAMED = 12
 _MOST_CLASSES = 30
+_IN_A_CELL: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 8}
 
 
 def roc(member: MemberLike, table: Table | None = None) -> "Figure":
@@ -44,10 +56,10 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     """
     from sklearn.metrics import roc_curve
 
-    pool = line_up([member], table, allow_parts=True)
+    pool = line_up([member], table, allow_parts=True).on("rank")
     if task_of(pool.table).scaled:
         raise KitError(f"A target that is {pool.table.task} has no ROC curve. Use plots.predicted.")
-    y, pred, binary = pool.y > 0.5, pool.predictions[0], pool.table.task == "binary"
+    y, pred, binary = hard_labels(pool.table), pool.predictions[0], pool.table.task == "binary"
     auc, pauc = (score_matrix(y, pred, metric, task_of(pool.table)) for metric in MIN_TPR)
     columns, floor = np.flatnonzero(has_both_classes(y)), MIN_TPR["pauc"]
     named = not binary and len(columns) <= _MOST_NAMED
@@ -64,9 +76,8 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
             axis.plot(fpr, tpr, color=BLUE, alpha=1 if binary else 0.25)
     if binary:
         label = f"pAUC: the area above {floor:.0%}"
-        axis.fill_between(
-            fpr, floor, tpr, tpr >= floor, interpolate=True, color=ORANGE, alpha=0.35, label=label
-        )
+        shading = {"interpolate": True, "color": ORANGE, "alpha": 0.35}
+        axis.fill_between(fpr, floor, tpr, tpr >= floor, label=label, **shading)
         axis.legend(loc="lower right", frameon=False)
     elif named:
         figure.legend(loc="outside right center", title="AUC", frameon=False)
@@ -91,7 +102,7 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
 
     >>> figure = kit.plots.confusion(run)
     """
-    pool = line_up([member], table, allow_parts=True)
+    pool = line_up([member], table, allow_parts=True).on("label")
     task = task_of(pool.table)
     if task.name == "regression":
         raise KitError("A regression has no classes to confuse. Use plots.predicted.")
@@ -112,9 +123,7 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
     axis.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for row, column in zip(*np.nonzero(counts), strict=True):
         colour = "white" if shares[row, column] > 0.5 else "black"
-        axis.text(
-            column, row, f"{counts[row, column]:.0f}", ha="center", va="center", fontsize=8, color=colour
-        )
+        axis.text(column, row, f"{counts[row, column]:.0f}", color=colour, **_IN_A_CELL)
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
     axis.set_xticks(range(len(columns)), columns, **slant)
     axis.set_yticks(range(len(rows)), rows)
@@ -138,7 +147,7 @@ def predicted(member: MemberLike, table: Table | None = None) -> "Figure":
     >>> oof = rows.assign(pred=rows["mass"] / 2)
     >>> figure = kit.plots.predicted(oof, kit.read_table(rows, "image_name", "mass", task="regression"))
     """
-    pool = line_up([member], table, allow_parts=True)
+    pool = line_up([member], table, allow_parts=True).on()
     task = task_of(pool.table)
     if not task.scaled:
         raise KitError(f"A target that is {task.name} has no true numbers. Use plots.confusion or plots.roc.")
@@ -154,9 +163,8 @@ def predicted(member: MemberLike, table: Table | None = None) -> "Figure":
                 axis.set_xticks(task.grades, [plain(one, 10) for one in task.classes])
         axis.scatter(x, pred, s=8, color=BLUE, alpha=np.clip(600 / len(y), 0.05, 0.7), linewidths=0)
         axis.plot(ends, ends, color=ORANGE, linewidth=1)
-        axis.set(
-            xlabel=f"True {plain(name, 24)}", ylabel="Predicted", title=f"RMSE {score(y, pred, 'rmse'):.4g}"
-        )
+        error = score(y, pred, "rmse")
+        axis.set(xlabel=f"True {plain(name, 24)}", ylabel="Predicted", title=f"RMSE {error:.4g}")
     for axis in axes[len(names) :]:
         axis.set_axis_off()
     figure.suptitle(_title(pool))
@@ -178,11 +186,9 @@ def fold_scores(
 
     >>> figure = kit.plots.fold_scores(run)
     """
-    pool = line_up([member], table, metric, allow_parts=True)
+    pool = line_up([member], table, metric, allow_parts=True).as_scored()
     if FOLD not in pool.table.frame:
-        raise KitError(
-            f"'{pool.members[0].name}' has no 'fold' column. Add one, or pass a table that has it."
-        )
+        raise KitError(f"'{pool.members[0].name}' has no 'fold' column. Add one, or pass a table with it.")
     oof = pool.members[0].pred.reset_index(drop=True).assign(**{pool.table.id: pool.table.ids})
     scores = intervals.fold_scores(pool.table, oof, pool.metric)
     figure, (axis,) = new_figure(8, 1.3 + 0.36 * len(scores))
@@ -216,11 +222,9 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
 
     >>> figure = kit.plots.correlation([run, run])
     """
-    pool = line_up(members, table, "auc", allow_missing_ids=True, allow_parts=True)
+    pool = line_up(members, table, "auc", allow_missing_ids=True, allow_parts=True).on("rank")
     n, names = len(pool.members), [plain(member.name, 26) for member in pool.members]
-    ranked = [
-        ranks(pred, one.folds).ravel() for one, pred in zip(pool.members, pool.predictions, strict=True)
-    ]
+    ranked = [ranks(pool.predictions[n], one.folds).ravel() for n, one in enumerate(pool.members)]
     with np.errstate(invalid="ignore", divide="ignore"):  # A constant member correlates with nothing.
         matrix = np.atleast_2d(np.corrcoef(ranked))
     lowest = float(np.nanmin(matrix, initial=0.9))
@@ -231,11 +235,10 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
     axis.set_yticks(range(n), names)
     for (row, column), value in np.ndenumerate(matrix if n <= 18 else np.empty((0, 0))):
         colour = "white" if value > (lowest + 1) / 2 else "black"
-        axis.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)
+        axis.text(column, row, f"{value:.2f}", color=colour, **_IN_A_CELL)
     figure.colorbar(image, ax=axis)
-    figure.suptitle(
-        f"Rank correlation on {len(pool.table):,} out-of-fold rows{pool.part and f' of {pool.part}'}"
-    )
+    part = pool.part and f" of {pool.part}"
+    figure.suptitle(f"Rank correlation on {len(pool.table):,} out-of-fold rows{part}")
     return figure
 
 
@@ -272,7 +275,8 @@ def mistakes(
 ) -> "Figure":
     """The pictures that a member gets most wrong out of fold.
 
-    For a binary target, half are the lowest-scored positives and half the highest-scored negatives.
+    For a binary target, half are the lowest-scored positives and half the highest-scored negatives. A run
+    with `fuse` gets a line for each case.
 
     Args:
         member: A run, a blend, a stack or a file of out-of-fold predictions.
@@ -285,22 +289,27 @@ def mistakes(
 
     >>> figure = kit.plots.mistakes(run, train, count=4)
     """
-    records, count = check_records(records), whole_number("count", count, 1)
+    records, count = check_records(records), whole_number("count", count, 1, MOST_PICTURES)
     pool = line_up([member], table, allow_parts=True, by_case=False)
+    pool = pool.on("rank") if pool.members[0].source is None and pool.table.task == "binary" else pool.on()
     place_of = {name: place for place, name in enumerate(bare_ids(records.ids))}
     places = np.array([place_of.get(name, -1) for name in bare_ids(pool.table.ids)])
     if (places < 0).all():
-        raise KitError(
-            f"These records hold no image that '{pool.members[0].name}' scored. Pass the training records."
-        )
-    rows = _worst(pool, np.flatnonzero(places >= 0), count)
+        raise KitError(f"These records hold no image that '{_title(pool)}' scored. Pass the training ones.")
+    title, run, stored = f"Worst out-of-fold predictions: {_title(pool)}", pool.members[0].model, places >= 0
+    if isinstance(run, Run) and run.config.fuse:
+        first = np.flatnonzero(stored & ~pool.table.frame[pool.table.case].duplicated().to_numpy())
+        rows, lines = _worst(pool, first, count), []
+        for row, case in zip(rows, shown_cases(run, records, places[rows], None), strict=True):
+            captions = [f"{records.ids[own]}\n{note}\n{_caption(pool, row)}" for own, note in case.items()]
+            lines.append(
+                list(zip(map(decode_image, stored_images(records).read(list(case))), captions, strict=True))
+            )
+        return lines_of_pictures(lines, title)
+    rows = _worst(pool, np.flatnonzero(stored), count)
     pictures = [decode_image(data) for data in stored_images(records).read(places[rows].tolist())]
     captions = [f"{pool.table.ids[row]}\n{_caption(pool, row)}" for row in rows]
-    return picture_grid(
-        pictures,
-        captions,
-        f"Worst out-of-fold predictions: {pool.members[0].name}{pool.part and f', {pool.part}'}",
-    )
+    return picture_grid(pictures, captions, title)
 
 
 def _title(pool: Pool) -> str:

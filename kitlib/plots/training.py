@@ -10,21 +10,31 @@ from PIL import Image
 from kitlib._arguments import check_type, whole_number
 from kitlib._errors import KitError, some
 from kitlib._functions import function_name
-from kitlib.config.recipe import Config, check_config, shape_of
+from kitlib.config.config import Config, augment_of, check_config, shape_of
 from kitlib.config.schedule import epoch_rates
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.table import task_of
 from kitlib.hardware.devices import current
 from kitlib.inputs.augmentation import on_host
-from kitlib.inputs.batches import TrainingBatches, training_draws
+from kitlib.inputs.augmentation.draws import draw_effects, draw_mixing
+from kitlib.inputs.batches import Pictures, TrainingBatches
 from kitlib.inputs.examples import Examples, fold_name
 from kitlib.inputs.keys import key
 from kitlib.inputs.pipeline import in_parallel, training_fill
 from kitlib.inputs.readers import record_pixels
-from kitlib.plots._style import BLUE, GREY, ORANGE, new_figure, picture_grid, plain
+from kitlib.plots._style import (
+    BLUE,
+    GREY,
+    MOST_ROWS,
+    ORANGE,
+    lines_of_pictures,
+    new_figure,
+    picture_grid,
+    plain,
+)
 from kitlib.plots.data import pictures_of, sample_rows
-from kitlib.runs.gradcam import gradcam_of
+from kitlib.runs.gradcam import gradcam_of, shown_cases
 from kitlib.runs.run import Run
 from kitlib.tasks.metrics import metric_for
 
@@ -32,14 +42,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DRAWS = 5
-_STAGES = {
-    "read": "read alone",
-    "decode": "decode alone",
-    "augment": "augment alone",
-    "input": "input: all three",
-    "transfer": "transfer",
-    "compute": "compute",
-}
+_STAGES = {name: f"{name} alone" for name in ("read", "decode", "augment")} | {"input": "input: all three"}
+_MOST_STEPS = 2_000_000
 
 
 def augmentations(config: Config, records: Records, *, count: int = 3, seed: int = 0) -> "Figure":
@@ -58,12 +62,13 @@ def augmentations(config: Config, records: Records, *, count: int = 3, seed: int
     """
     check_config(config)
     table = check_records(records).table
-    rows = sample_rows(table, whole_number("count", count, 1), whole_number("seed", seed, 0))
+    rows = sample_rows(table, whole_number("count", count, 1, MOST_ROWS), whole_number("seed", seed, 0))
     tiled = np.tile(rows, _DRAWS)  # So that mixup meets another picture.
     keys, whole = key(seed, np.arange(len(tiled))), slice(0, len(tiled))
-    fill = training_fill(config, record_pixels([records], config, cache=False))(tiled, keys)
+    fill = training_fill(config, record_pixels([records], config, cache=False))(Pictures(tiled, keys, keys))
     (seen,) = in_parallel([fill], len(tiled), shape_of(config))
-    draws = training_draws(config, keys)[0]
+    augment, shape = augment_of(config), shape_of(config)
+    draws = draw_effects(augment, keys, shape) | draw_mixing(augment, keys, shape)[0]
     on_host.apply_effects(seen, draws, whole)
     on_host.mix(seen, draws)
     pictures, captions = [], []
@@ -102,18 +107,10 @@ def backbone(config: Config) -> "Figure":
         stages[side] = shape if shape[:-1] == side else last, count + layer.count_params()
     labels, counts = zip(*stages.values(), strict=True)
     figure, (axis,) = new_figure(8, 1.2 + 0.34 * len(stages))
-    axis.bar_label(
-        axis.barh([" × ".join(map(str, shape)) for shape in labels], counts, color=BLUE),
-        fmt="{:,.0f}",
-        padding=3,
-    )
-    axis.set(
-        xlabel="Weights",
-        ylabel="Feature map",
-        xticks=[],
-        xlim=(0, 1.15 * max(*counts, 1)),
-        ylim=(len(stages) - 0.5, -0.5),
-    )
+    bars = axis.barh([" × ".join(map(str, shape)) for shape in labels], counts, color=BLUE)
+    axis.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axis.set(xlabel="Weights", xticks=[], xlim=(0, 1.15 * max(*counts, 1)))
+    axis.set(ylabel="Feature map", ylim=(len(stages) - 0.5, -0.5))
     name = config.backbone if isinstance(config.backbone, str) else function_name(config.backbone)
     axis.set_title(f"{plain(name)}: {model.count_params():,} weights")
     return figure
@@ -139,9 +136,10 @@ def schedule(config: Config, train: Records, *, replicas: int | None = None) -> 
     replicas = current().replicas if replicas is None else replicas
     batches = TrainingBatches(config, examples, examples.fold_numbers()[0], replicas)
     steps = batches.steps
-    rates = np.concatenate(
-        [epoch_rates(config, batches.size, steps, epoch) for epoch in range(config.epochs)]
-    )
+    if (total := steps * config.epochs) > _MOST_STEPS:
+        raise KitError(f"{total:,} steps are too many to draw, above {_MOST_STEPS:,}. Plot fewer epochs.")
+    by_epoch = [epoch_rates(config, batches.size, steps, epoch) for epoch in range(config.epochs)]
+    rates = np.concatenate(by_epoch)
     figure, (axis,) = new_figure(8, 3.4)
     axis.stairs(rates, baseline=None, color=BLUE, linewidth=1.5)
     axis.set(xlabel="Step", ylabel="Learning rate", xlim=(0, len(rates)), ylim=(0, 1.08 * rates.max()))
@@ -168,9 +166,7 @@ def history(run: Run | Sequence[Run]) -> "Figure":
     """
     runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
     if wrong := [type(one).__name__ for one in runs or [run] if not isinstance(one, Run)]:
-        raise KitError(
-            f"history plots a Run, not a {wrong[0]}. Pass what cross_validate returns, or a list of those."
-        )
+        raise KitError(f"history plots a Run, not a {wrong[0]}. Pass cross_validate's result, or a list.")
     lines, heading = _lines_by_run(runs) if len(runs) > 1 else _lines_by_fold(runs[0])
     metrics = dict.fromkeys(plain(metric_for(one.metric, task_of(one.table)).title) for one in runs)
     panels = {
@@ -184,15 +180,12 @@ def history(run: Run | Sequence[Run]) -> "Figure":
     for axis, column in zip(axes, shown, strict=True):
         for _, rows in lines:
             axis.plot(*rows[["epoch", column]].dropna().to_numpy().T, "o-", markersize=3, linewidth=1.2)
-        axis.set(
-            title=panels[column], xlabel="Epoch", xlim=(0.5, max(one.config.epochs for one in runs) + 0.5)
-        )
+        axis.set(title=panels[column], xlabel="Epoch")
+        axis.set_xlim(0.5, max(one.config.epochs for one in runs) + 0.5)
         axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     if lines:
-        labels = [label for label, _ in lines]
-        figure.legend(
-            axes[0].lines, labels, loc="outside lower center", ncols=8 if len(runs) == 1 else 4, frameon=False
-        )
+        labels, columns = [label for label, _ in lines], 8 if len(runs) == 1 else 4
+        figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(heading)
     return figure
 
@@ -206,32 +199,42 @@ def gradcam(
         run: The run.
         records: Where the pictures come from. The classes take turns.
         fold: Whose model to use. By default, a training picture goes to the model that did not train on it.
-        count: How many pictures.
+        count: How many pictures, or with `fuse` cases.
         seed: Another seed shows others.
 
     Returns:
-        The figure, with each picture above its map.
+        The figure, with each picture above its map. A case's pictures stand side by side.
 
     >>> figure = kit.plots.gradcam(run, train, count=2)
     """
     check_type("run", run, Run, "a Run", "Pass what cross_validate returns.")
     table, columns = check_records(records).table, task_of(run.table).columns
-    rows = sample_rows(table, whole_number("count", count, 1, 60), whole_number("seed", seed, 0))
-    tiles = []
-    for id, (picture, evidence, column, value) in zip(
-        table.ids[rows], gradcam_of(run, records, rows, fold), strict=True
-    ):
-        heat = Image.fromarray(evidence / (evidence.max() or 1)).resize(
-            picture.shape[1::-1], Image.Resampling.BILINEAR
-        )
-        share = 0.7 * np.asarray(heat)[..., None]
-        glowing = picture.mean(axis=2, keepdims=True) * (1 - share) + share * np.array([255, 120, 0])
-        tiles.append([(picture, id), (glowing.astype(np.uint8), f"{columns[column]} {value:.3f}")])
-    width = min(len(tiles), 6)
-    blank = [[(np.full_like(picture, 255), "")] * 2] * (-len(tiles) % width)
-    bands = [(tiles + blank)[start : start + width] for start in range(0, len(tiles), width)]
-    pictures, captions = zip(*(tile[side] for band in bands for side in (0, 1) for tile in band), strict=True)
-    return picture_grid(pictures, captions, f"Where '{run.name}' looks, in orange", columns=width)
+    rows = sample_rows(table, whole_number("count", count, 1, MOST_ROWS), whole_number("seed", seed, 0))
+    if run.config.fuse:
+        lines = shown_cases(run, records, rows, fold)
+    else:
+        lines = [dict.fromkeys(rows[start : start + 6].tolist(), "") for start in range(0, len(rows), 6)]
+    shown = [row for line in lines for row in line]
+    found = dict(zip(shown, gradcam_of(run, records, np.array(shown), fold), strict=True))
+    tiles: list[list[tuple[Any, str]]] = []
+    for line in lines:
+        # Within a case, the maps share one scale, so that a picture which does not count stays dark.
+        brightest = max(found[row][1].max() for row in line) if run.config.fuse else 0
+        above, below = [], []
+        for row, note in line.items():
+            picture, evidence, column, value = found[row]
+            above.append((picture, f"{table.ids[row]}\n{note}".strip()))
+            glowing = _glowing(picture, evidence / (brightest or evidence.max() or 1))
+            below.append((glowing, f"{columns[column]} {value:.3f}"))
+        tiles += [above, below]
+    return lines_of_pictures(tiles, f"Where '{run.name}' looks, in orange")
+
+
+def _glowing(picture: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    heat = Image.fromarray(evidence).resize(picture.shape[1::-1], Image.Resampling.BILINEAR)
+    share = 0.7 * np.asarray(heat)[..., None]
+    glowing = picture.mean(axis=2, keepdims=True) * (1 - share) + share * np.array([255, 120, 0])
+    return glowing.astype(np.uint8)
 
 
 def _lines_by_fold(run: Run) -> tuple[list[tuple[str, pd.DataFrame]], str]:
@@ -244,16 +247,14 @@ def _lines_by_fold(run: Run) -> tuple[list[tuple[str, pd.DataFrame]], str]:
 def _lines_by_run(runs: list[Run]) -> tuple[list[tuple[str, pd.DataFrame]], str]:
     shared = sorted(set.intersection(*(set(run.history["fold"]) for run in runs)))
     if not shared:
-        raise KitError(
-            f"The runs {some(run.name for run in runs)} share no fold. Train one fold in all of them."
-        )
-    means = [
-        run.history[run.history["fold"].isin(shared)].groupby("epoch", as_index=False).mean() for run in runs
-    ]
+        names = some(run.name for run in runs)
+        raise KitError(f"The runs {names} share no fold. Train one fold in all of them.")
+    lines = []
+    for run in runs:
+        rows = run.history[run.history["fold"].isin(shared)]
+        lines.append((plain(run.name), rows.groupby("epoch", as_index=False).mean()))
     which = fold_name(shared[0]).capitalize() if len(shared) == 1 else f"The mean of folds {some(shared, 10)}"
-    return [
-        (plain(run.name), rows) for run, rows in zip(runs, means, strict=True)
-    ], f"{which}, which the runs share"
+    return lines, f"{which}, which the runs share"
 
 
 def diagnosis(speeds: pd.Series) -> "Figure":
@@ -273,9 +274,8 @@ def diagnosis(speeds: pd.Series) -> "Figure":
     slowest = rivals.idxmin()
     colours = [ORANGE if name == slowest else BLUE if name in rivals else GREY for name in speeds.index]
     figure, (axis,) = new_figure(8, 1.2 + 0.36 * len(speeds))
-    bars = axis.barh(
-        [_STAGES.get(name, plain(name)) for name in speeds.index], speeds, color=colours, log=True
-    )
+    stages = [_STAGES.get(name, plain(name)) for name in speeds.index]
+    bars = axis.barh(stages, speeds, color=colours, log=True)
     axis.bar_label(bars, fmt="{:,.0f}", padding=3)
     axis.set(xlabel="Images per second, on a log scale", xlim=(speeds.min() / 3, speeds.max() * 3))
     axis.set(title=f"The bottleneck is {slowest}", ylim=(len(speeds) - 0.5, -0.5))

@@ -5,4 +5,4 @@ from importlib import import_module
 from kitlib.hardware import devices
 
 # So that Keras can load a saved `run.model(fold)` in any process that has called `setup`.
-devices.once_keras_is_loaded.append(lambda: import_module("kitlib.models.layers"))
+devices.once_keras_is_loaded.append(lambda: import_module("kitlib.models.network"))

@@ -1,4 +1,4 @@
-"""Several run folders: merging the parts of one run, and loading the blends of several."""
+"""Several run folders: merging the parts of one run."""
 
 import os
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from kitlib._arguments import as_list, local_path
 from kitlib._errors import KitError
 from kitlib._files import PathLike, lock, write_csv
 from kitlib.runs.run import Run, with_metric
-from kitlib.scoring.combining.combined import Blend, Stack, load_ensemble
-from kitlib.scoring.combining.saving import Runs
 from kitlib.store.folder import RunFolder
+from kitlib.store.resuming import merge
 from kitlib.tasks.metrics import Metric
 
 Source = Run | PathLike
@@ -31,30 +30,14 @@ def merge_runs(parts: Sequence[Source], out: PathLike) -> Run:
     folders, merged = as_folders(parts), RunFolder(local_path("out", out))
     if not folders:
         raise KitError("There are no parts to merge. Pass a list of runs or run folders.")
-    with lock(merged.path):
-        merged.merge(folders)
+    with lock(merged.home):
+        merge(merged := RunFolder(merged.home).settled(), folders)
         return publish(merged)
-
-
-def load_blend(folder: PathLike, *, runs: Runs | None = None) -> Blend | Stack:
-    """Load what a blend's or a stack's `.save` stored.
-
-    Args:
-        folder: Where it was saved.
-        runs: Where its runs are now, if they have moved: runs, their folders, or folders of them.
-
-    Returns:
-        The Blend or the Stack.
-
-    >>> kit.load_blend(kit.blend([run]).save("final")).name
-    'blend'
-    """
-    return load_ensemble(folder, Run, runs=runs)
 
 
 def as_folders(sources: Source | Sequence[Source] | None) -> list[RunFolder]:
     listed = as_list(sources or (), Run | str | os.PathLike)
-    return [RunFolder(source.path if isinstance(source, Run) else source) for source in listed]
+    return [RunFolder(source.folder if isinstance(source, Run) else source) for source in listed]
 
 
 def publish(folder: RunFolder, tensorboard: bool = False, metric: str | Metric | None = None) -> Run:

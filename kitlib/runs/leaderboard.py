@@ -38,10 +38,8 @@ def list_runs(folder: PathLike, metric: str | Metric | None = None) -> pd.DataFr
     if not runs:
         raise KitError(f"There are no runs in '{folder}'. Give the folder that holds the `out` folders.")
     board = leaderboard(runs, metric)
-    board["note"] = [
-        "; ".join(filter(None, [_state(run), note]))
-        for run, note in zip((runs[place] for place in board.index), board["note"], strict=True)
-    ]
+    notes = board["note"].items()
+    board["note"] = ["; ".join(filter(None, [_state(runs[place]), note])) for place, note in notes]
     every = pd.DataFrame([settings[run.name] for run in runs])
     differing = every.loc[:, every.map(repr).nunique() > 1].drop(columns="metric", errors="ignore")
     return board.join(differing).reset_index(drop=True)

@@ -2,9 +2,8 @@
 
 import atexit
 import gc
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,17 @@ import pandas as pd
 
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
-from kitlib.config.recipe import Config, check_config, precision_on, shape_of, source_shape, views_of
+from kitlib.config.config import Config, check_config, precision_on, shape_of, source_shape, views_of
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records, stored_images
-from kitlib.data.tables.table import fold_numbers
+from kitlib.data.tables.table import fold_numbers, take
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.devices import current, distribute_keras
+from kitlib.hardware.memory import explaining_memory
 from kitlib.inputs.augmentation import on_host
 from kitlib.inputs.batches import PredictionBatches, TrainingBatches
 from kitlib.inputs.examples import ALL_ROWS, Examples, chosen_folds
-from kitlib.inputs.pipeline import (
-    Fill,
-    check_room,
-    in_parallel,
-    prediction_images,
-    training_fill,
-)
+from kitlib.inputs.pipeline import Fill, check_room, in_parallel, prediction_images, training_fill
 from kitlib.inputs.readers import Pixels, record_pixels
 
 
@@ -50,8 +44,8 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     """
     check_config(config)
     rows = _rows_of(records, fold)
-    if config.metadata:
-        raise KitError("kit.dataset gives images alone. Use config.replace(metadata=()), or cross_validate.")
+    if config.metadata or config.fuse:
+        raise KitError("kit.dataset gives images alone. Leave out `metadata` and `fuse`, or cross_validate.")
     hardware = current()
     distribute_keras(hardware)  # keras.backend.clear_session() between folds drops it.
     size = global_batch(config.batch_size, hardware.replicas)
@@ -60,27 +54,19 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     if training:
         if fold is not None:
             check_folds(records.table)
-        batches = TrainingBatches(
-            config, Examples(config, records), ALL_ROWS if fold is None else fold, hardware.replicas
-        )
-        return _training(pixels, batches)
-    labels = (
-        np.zeros((len(records), 1), np.float32)
-        if records.table.target is None
-        else Examples(config, records).labels
-    )
+        fold = ALL_ROWS if fold is None else fold
+        return _training(pixels, TrainingBatches(config, Examples(config, records), fold, hardware.replicas))
+    unlabelled = np.zeros((len(records), 1), np.float32)
+    labels = Examples(config, records).labels if records.table.task else unlabelled
     return _evaluation(pixels, PredictionBatches(config, rows, records.ids[rows], size, views=1), labels)
 
 
 def _training(pixels: Pixels, batches: TrainingBatches) -> Any:
     fill, shape, epoch = training_fill(batches.config, pixels), shape_of(batches.config), 0
+    inputs = lru_cache(64)(partial(batches.inputs, metadata={}))
 
-    def with_effects(step: int, inputs: deque[dict[str, Any]]) -> Fill:
-        warped, draws = (
-            fill(batches.rows(step), batches.keys(step)),
-            (own := batches.inputs(step, {}))["draws"],
-        )
-        inputs.append(own)
+    def with_effects(step: int) -> Fill:
+        warped, draws = fill(batches.pictures(step)), inputs(step)["draws"]
 
         def both(out: np.ndarray, part: slice) -> None:
             warped(out, part)
@@ -91,16 +77,16 @@ def _training(pixels: Pixels, batches: TrainingBatches) -> Any:
     def one_pass() -> Iterator[tuple[np.ndarray, ...]]:
         nonlocal epoch
         steps = range(epoch * batches.steps, (epoch + 1) * batches.steps)
-        inputs: deque[dict[str, Any]] = deque()
         for step, images in enumerate(
-            in_parallel((with_effects(step, inputs) for step in steps), batches.size, shape), steps.start
+            in_parallel(map(with_effects, steps), batches.size, shape), steps.start
         ):
-            on_host.mix(images, (own := inputs.popleft())["draws"])
+            on_host.mix(images, inputs(step)["draws"])
             if step == steps[-1]:  # Not at the start, so that a look at one batch moves nothing on.
                 epoch = steps.stop // batches.steps
-            yield images, batches.scale.undo(own["labels"]).astype(np.float32)
+            yield images, batches.scale.undo(inputs(step)["targets"][0]["labels"]).astype(np.float32)
 
-    return _as_dataset(one_pass, batches.steps, batches.size, [(*shape, 3), (batches.outputs,)])
+    outputs = batches.targets[0].head.task.outputs
+    return _as_dataset(one_pass, batches.steps, batches.size, [(*shape, 3), (outputs,)])
 
 
 def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) -> Any:
@@ -108,9 +94,8 @@ def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) 
         for number, images in enumerate(prediction_images(batches, pixels, slice(0, batches.size))):
             yield images, labels[batches.rows(number)], batches.mask(number).astype(np.float32)
 
-    return _as_dataset(
-        one_pass, batches.count, batches.size, [(*shape_of(batches.config), 3), labels.shape[1:], ()]
-    )
+    shapes = [(*shape_of(batches.config), 3), labels.shape[1:], ()]
+    return _as_dataset(one_pass, batches.count, batches.size, shapes)
 
 
 def _as_dataset(
@@ -138,6 +123,7 @@ def _end_iterators_at_exit() -> None:
             vars(iterator).clear()  # TensorFlow has no close().
 
 
+@explaining_memory("Prediction")
 def predict(
     model: Any,
     records: Records,
@@ -174,23 +160,20 @@ def predict(
     origin, encoder = origin_of(model) or (None, None)
     if config is None:
         shape = getattr(model, "input_shape", None)
-        size = (shape[1:3] if isinstance(shape, tuple) and all(shape[1:3]) else None) or stored_images(
-            records
-        ).preprocessing.size
+        fixed = isinstance(shape, tuple) and all(shape[1:3]) and shape[1:3]
+        size = fixed or stored_images(records).preprocessing.size
         config = origin.config if origin else Config(backbone="tiny", size=size)
     check_config(config)
-    step = PredictionStep(
-        model,
-        config,
-        Placement(hardware),
-        origin.metadata_sizes if origin else {},
-        precision_on(config, hardware),
-    )
+    if config.fuse or (origin and origin.config.fuse):
+        raise KitError(
+            "kit.predict goes image by image. With `fuse`, use run.predict(records, folds=[fold])."
+        )
+    sizes = origin.metadata_sizes if origin else {}
+    step = PredictionStep(model, config, Placement(hardware), sizes, precision_on(config, hardware))
     metadata = encoder.encode(records.table.frame.iloc[rows]) if encoder else {}
-    predictor = Predictor(
-        step, record_pixels([records], config, cache=False), rows, records.ids[rows], views_of(config, tta)
-    )
-    outputs = predictor.predict([(step.placement.replicate(step.weights()), metadata)])[0]
+    pixels = record_pixels([records], config, cache=False)
+    predictor = Predictor(step, pixels, rows, take(records.table, rows), views_of(config, tta))
+    outputs = predictor.predict([(step.place(step.weights()), metadata)])[0]
     outputs = origin.task.scored(outputs) if origin else outputs
     names: Sequence[object] = origin.task.classes if origin else records.table.classes
     names = names if len(names) == outputs.shape[1] else range(outputs.shape[1])

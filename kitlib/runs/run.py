@@ -1,6 +1,8 @@
 """A run, as read from its folder. Reading one loads neither TensorFlow nor JAX."""
 
 import copy
+import hashlib
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,27 +11,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import check_choice, whole_number
+from kitlib._arguments import check_choice, local_path, real_number, whole_number
 from kitlib._display import Report
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
-from kitlib.config.recipe import Config
+from kitlib.config.config import Config
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import Preprocess
-from kitlib.data.records.records import Records, check_records
-from kitlib.data.tables.table import FOLD, Table, fold_numbers, take, target_columns, task_of
+from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.data.tables.table import FOLD, Table, fold_numbers, label_matrix, take, target_columns, task_of
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import on_leader
 from kitlib.inputs.examples import ALL_ROWS, chosen_folds, fold_name
+from kitlib.inputs.external import External
 from kitlib.inputs.readers import opened
+from kitlib.inputs.teachers import Teacher, refuse_training_images
+from kitlib.runs.unreadable import unreadable_rows, with_unreadable
 from kitlib.scoring.ensemble import ENSEMBLES, combine, pool_cases
 from kitlib.scoring.intervals import POOLED, fold_scores, interval_note, score_table_rows
 from kitlib.scoring.matching import id_index, positions
-from kitlib.scoring.submission import predictions_frame
-from kitlib.store.fold import Arrays
+from kitlib.scoring.predictions import Output
 from kitlib.store.folder import RunFolder
-from kitlib.store.manifest import ids_in
-from kitlib.tasks.metrics import Metric, metric_for
+from kitlib.store.recipe import PREDICTION, ids_in
+from kitlib.tasks.metrics import Metric, metric_for, soft_labels_note
 
 if TYPE_CHECKING:
     from kitlib.engine.inference import Inference
@@ -50,17 +54,17 @@ class Run(Report):
 
     def __init__(self, path: PathLike) -> None:
         self._folder = RunFolder(path)
-        self._manifest = self._folder.manifest()
+        recipe = self._folder.recipe()  # All is read now, since the folder can be overwritten later.
+        self._manifest, self._rows, self._saved_scores = recipe.manifest, recipe.rows, self._folder.scores()
         self.path: Path = self._folder.path
-        self.name: str = self.path.name
+        self.name: str = self._folder.home.name
         self.config: Config = self._manifest.config
         self.table: Table = self._folder.table()
         finished = {fold: one for fold, one in self._folder.folds(self._manifest).items() if one.finished}
         self._results = {fold: stored.result() for fold, stored in finished.items()}
+        ids = self.table.ids
         self._predictions = {
-            fold: stored.predictions(
-                self.table.ids[fold_numbers(self.table) == fold] if self._has_folds else np.array([])
-            )
+            fold: stored.predictions(ids[fold_numbers(self.table) == fold] if self._has_folds else ids[:0])
             for fold, stored in finished.items()
         }
         self._metric = metric_for(self.config.metric, task_of(self.table))
@@ -74,6 +78,24 @@ class Run(Report):
     @property
     def case_pool(self) -> str:
         return self.config.case_pool
+
+    @property
+    def folder(self) -> Path:
+        """Its `path`, if that still holds this run."""
+        stored = self._folder.folds(self._manifest)
+        if not on_leader(lambda: all(stored[fold].holds(one) for fold, one in self._results.items())):
+            raise KitError(
+                f"'{self.path}' no longer holds the models of this Run: it was overwritten, moved or "
+                "damaged. Open what is there now with kit.load_run."
+            )
+        return self.path
+
+    @property
+    def checksum(self) -> str:
+        """Of the folds' weights and the settings that predict with them, wherever the run is moved."""
+        settings = [getattr(self.config, name) for name in PREDICTION if name != "metric"]
+        weights = [one.checksum for one in self._results.values()]
+        return hashlib.sha256(repr((settings, weights)).encode()).hexdigest()[:16]
 
     @property
     def folds_left(self) -> list[int]:
@@ -92,15 +114,16 @@ class Run(Report):
             "early_stopping ended each fold": config.early_stopping,
             'schedule="plateau" set the learning rate': config.schedule == "plateau",
         }
-        found = [
-            f"{what} by the rows that are scored, so the score is optimistic."
-            for what, on in chosen.items()
-            if on
-        ]
-        if self._has_folds and self._ids_of("external").isin(self._ids_of("test")).any():
+        flattered = "by the rows that are scored, so the score is optimistic."
+        found = [f"{what} {flattered}" for what, on in chosen.items() if on]
+        taught, test = " ".join(self._manifest.start or ()), ids_in(self._rows, "test")
+        sets = (entry.removesuffix("/ids") for entry in self._rows if re.fullmatch("external.*/ids", entry))
+        if self._has_folds and any(
+            ids_in(self._rows, one).isin(test).any() for one in sets if one not in taught
+        ):
             found.append(
                 "It trained on pseudo-labels of its own test set. If models of all folds made them, they "
-                "carry something of each validation fold, so the score is optimistic."
+                "carry something of each validation fold, so the score is optimistic. Use run.pseudo_labels."
             )
         return tuple(found)
 
@@ -108,7 +131,7 @@ class Run(Report):
     def oof(self) -> pd.DataFrame:
         """Each row's prediction by the model that did not train on it; for the folds finished so far."""
         self._require_folds()
-        return self._oof[0].copy()
+        return Output.of(self.table, self._metric).attach(self._oof[0].copy())
 
     @property
     def score(self) -> float:
@@ -143,9 +166,7 @@ class Run(Report):
         ['image_name', 'pred']
         """
         if self._manifest.test_id is None:
-            raise KitError(
-                f"The run '{self.name}' was given no test records. Use run.predict(table, images)."
-            )
+            raise KitError(f"'{self.name}' was given no test records. Use run.predict(table, images).")
         folds = self._usable(None)
         stored = [self._predictions[fold] for fold in folds]
         ids = stored[0]["test_ids"].astype(object)
@@ -161,12 +182,31 @@ class Run(Report):
             precision: "float32" or "bfloat16". By default, this machine's.
 
         Returns:
-            A Keras model from images in 0-255 to probabilities, or to numbers in the target's units.
+            A Keras model from images in 0-255 to probabilities, or to numbers in the target's units. With
+            `fuse`, it takes "image" [case, image, ...], and "present" [case, image] with 0 for padding.
 
         >>> kit.load_run("runs/tiny").model(0).output_shape
         (None, 1)
         """
         return self._inference.model(self._one_fold(fold), precision)
+
+    def export(self, fold: int | None, path: PathLike) -> Path:
+        """Write a fold's backbone under PyTorch's names, for timm or transformers to load. It has no head.
+
+        Args:
+            fold: Which one. A fit on all rows takes None.
+            path: A .safetensors file.
+
+        Returns:
+            The file's path.
+
+        >>> run.export(0, "backbone.safetensors")  # doctest: +SKIP
+        PosixPath('backbone.safetensors')
+        """
+        if (file := local_path("path", path)).suffix != ".safetensors":
+            raise KitError(f"'{file}' must end in .safetensors, which is the format that is written.")
+        self._inference.export(self._one_fold(fold), file)
+        return file
 
     def predict(
         self,
@@ -206,31 +246,15 @@ class Run(Report):
         check_choice("method", method, (None, *ENSEMBLES))
         chosen = self._usable(folds)
         self._fold_weights(chosen, weights)
-        with opened(table, images, self._manifest.preprocessing, preprocess, fill=on_bad == "fill") as (
-            table,
-            source,
-        ):
+        trained_on = self._manifest.preprocessing
+        with opened(table, images, trained_on, preprocess, fill=on_bad == "fill") as (table, source):
             self._warn_of_training_rows(table, chosen)
-            outputs = self._inference.predict(table, source, chosen, tta, precision)
-        bad = np.isin(np.arange(len(table)), list(getattr(source, "unreadable", ())))
-        if bad.all():
-            raise KitError(
-                f"None of the {len(table):,} images in '{images}' can be read. Check the path and the ids."
-            )
+            learnt = self._inference.predict(table, source, chosen, tta, precision)
+        outputs = np.stack(list(map(self._manifest.task.scored, learnt)))
         column = table.case or table.id
-        keys = table.frame[column].to_numpy(object)
+        keys, bad = table.frame[column].to_numpy(object), unreadable_rows(table, source, images)
         frame = self._combined(column, keys[~bad], list(outputs[:, ~bad]), chosen, method, weights)
-        if bad.any():
-            default, attrs = frame.drop(columns=column).median(), frame.attrs
-            default /= default.sum() if task_of(self.table).exclusive else 1
-            frame = frame.set_index(column).reindex(pd.unique(keys)).fillna(default).reset_index()
-            frame.attrs = attrs
-            warn(
-                f"{bad.sum():,} unreadable image(s) got the default {default.round(6).to_dict()}: "
-                f"{some(table.ids[bad])}."
-            )
-        frame.attrs["filled"] = table.ids[bad].tolist()
-        return frame
+        return with_unreadable(frame, table, bad)
 
     def embed(self, records: Records, fold: int | None = None) -> pd.DataFrame:
         """What a fold's backbone sees in each image, for a model of your own or a search for neighbours.
@@ -247,12 +271,43 @@ class Run(Report):
         >>> kit.load_run("runs/tiny").embed(test, fold=0).shape
         (24, 129)
         """
-        with opened(check_records(records), None, self._manifest.preprocessing, None, fill=False) as (
-            table,
-            source,
-        ):
+        check_records(records)
+        with opened(records, None, self._manifest.preprocessing, None, fill=False) as (table, source):
             features = self._inference.embed(table, source, self._one_fold(fold))
         return pd.concat([table.frame[table.id], pd.DataFrame(features).add_prefix("feature_")], axis=1)
+
+    def pseudo_labels(self, records: Records, confidence: float | None = None) -> External:
+        """Label other images, so that each fold of a new run learns from the same fold's model and no other.
+
+        The mean of all folds' predictions would carry every validation label into training.
+
+        Args:
+            records: The images, which need no labels.
+            confidence: Keep only the rows whose likeliest class reaches this. With several labels, each must.
+
+        Returns:
+            What `external=` takes. For a lower weight, pass it through `kit.External(..., weight=0.3)`.
+
+        >>> pseudo = kit.load_run("runs/tiny").pseudo_labels(test, confidence=0.6)
+        >>> len(pseudo.records)
+        24
+        """
+        task, folds = self._manifest.task, self._usable(list(self._results))
+        if confidence is not None:
+            confidence = real_number("confidence", confidence, "(0, 1]")
+            if task.scaled:
+                raise KitError(f"A target that is {task.name} has no confidence. Leave it as None.")
+        ids, images = pd.Index(bare_ids(check_records(records).ids)), stored_images(records).checksums
+        known = ids.isin(bare_ids(self.table.ids)) | np.isin(np.uint64(images), self._rows["train/images"])
+        refuse_training_images(records, known)
+        with opened(records, None, self._manifest.preprocessing, None, fill=False) as (table, source):
+            outputs = dict(zip(folds, self._inference.predict(table, source, folds, None), strict=True))
+        checksums = {fold_name(fold): str(self._results[fold].checksum) for fold in folds}
+        checksums["its recipe"] = self._manifest.stamps[0]
+        checksums["its views and confidence"] = str([self.config.tta, self.config.tta_views, confidence])
+        held_out = fold_numbers(self.table) if self._has_folds else np.full(len(self.table), ALL_ROWS)
+        teacher = Teacher(self.name, self.table, held_out, task, outputs, confidence, checksums)
+        return External(records, teacher=teacher)
 
     def estimate_hours(
         self,
@@ -277,12 +332,17 @@ class Run(Report):
         >>> kit.load_run("runs/tiny").estimate_hours(test, None, rows=500_000) > 0
         True
         """
-        rows, chosen = whole_number("rows", rows, 1), self._usable(folds)
+        rows, chosen = whole_number("rows", rows, 1, 10**9), self._usable(folds)
         with opened(table, images, self._manifest.preprocessing, preprocess, fill=True) as (table, source):
             return self._inference.estimate_seconds(table, source, rows, chosen, tta) / 3600
 
-    @cached_property
+    @property
     def _inference(self) -> "Inference":
+        _ = self.folder  # Which refuses a folder that was overwritten.
+        return self._engine
+
+    @cached_property
+    def _engine(self) -> "Inference":
         current()
         from kitlib.engine.inference import Inference
 
@@ -298,7 +358,9 @@ class Run(Report):
         kept = folds != ALL_ROWS
         table = take(self.table, kept)
         frame = table.frame[[table.id, *target_columns(table)]]
-        return frame.assign(**dict(zip(columns, pred[kept].T, strict=True)), **{FOLD: folds[kept]}), table
+        values = pd.DataFrame(pred[kept], frame.index, columns)
+        frame = pd.concat([frame.drop(columns=columns, errors="ignore"), values], axis=1)
+        return frame.assign(**{FOLD: folds[kept]}), table
 
     @cached_property
     def _all_scores(self) -> pd.DataFrame:
@@ -311,17 +373,10 @@ class Run(Report):
     @property
     def _stored_scores(self) -> pd.DataFrame | None:
         """They stand in for the user's metric, where its function is not at hand."""
-        if (
-            isinstance(self.config.metric, str)
-            or self._metric.function
-            or (stored := self._folder.scores()) is None
-        ):
+        if isinstance(self.config.metric, str) or self._metric.function or self._saved_scores is None:
             return None
-        return (
-            stored
-            if list(stored["fold"][stored["fold"].str.isdigit()]) == list(map(str, self._results))
-            else None
-        )
+        folds = [int(fold) for fold in self._saved_scores["fold"] if fold.isdigit()]
+        return self._saved_scores if folds == list(self._results) else None
 
     def _score_of(self, fold: int | None = None) -> float:
         if (stored := self._stored_scores) is not None:
@@ -353,29 +408,21 @@ class Run(Report):
             pooled = [pool_cases(keys, part, self.case_pool) for part in parts]
             keys, parts = pooled[0][0], [part for _, part in pooled]
         if task_of(self.table).scaled and (method := method or self.config.ensemble) != "mean":
-            raise KitError(
-                f'{method!r} would lose the units of a {self.table.task} target. Combine with "mean".'
-            )
-        pred = combine(parts, method or self.config.ensemble, self._fold_weights(folds, weights))
-        return predictions_frame(self.table, column, keys, pred)
+            raise KitError(f'{method!r} would lose the units of a {self.table.task} target. Use "mean".')
+        method, shares = method or self.config.ensemble, self._fold_weights(folds, weights)
+        output = Output.of(self.table, self._metric, method)
+        return output.frame(column, keys, combine(parts, method, shares), combine(parts, "mean", shares))
 
     def _one_fold(self, fold: int | None) -> int:
         if fold is None and len(self._manifest.folds) > 1:
             raise KitError(f"Say which fold's model: one of {list(self._results)}.")
         return self._usable(None if fold is None else [fold])[0]
 
-    def _ids_of(self, name: str) -> pd.Index:
-        return ids_in(self._fingerprint, name)
-
-    @cached_property
-    def _fingerprint(self) -> Arrays:
-        return on_leader(self._folder.fingerprint)
-
     def _warn_of_training_rows(self, table: Table, folds: list[int]) -> None:
         ids, own = pd.Index(bare_ids(table.ids)), pd.Index(bare_ids(self.table.ids))
         if self._has_folds and len(folds) == 1:
             own = own[fold_numbers(self.table) != folds[0]]
-        if len(seen := ids[ids.isin(own) & ~ids.isin(self._ids_of("test"))]):
+        if len(seen := ids[ids.isin(own) & ~ids.isin(ids_in(self._rows, "test"))]):
             warn(
                 f"{len(seen):,} of these ids are rows that the models trained on ({some(seen, 3)}), so their "
                 "predictions look better than they are. For training rows, use run.oof."
@@ -399,19 +446,15 @@ class Run(Report):
 
     def _require_folds(self) -> None:
         if not self._has_folds:
-            raise KitError(
-                f"'{self.name}' is a fit on all rows, so it has no out-of-fold score. Use cross_validate."
-            )
+            raise KitError(f"'{self.name}' is a fit on all rows, with no out-of-fold score. Cross-validate.")
 
     def _what_is_left(self) -> str:
         if self._as_asked:
             left_out = some(self.folds_left, 15)
             return f"The run '{self.name}' is not complete: it was not asked for fold(s) {left_out}."
         done = self.history.groupby("fold").size()
-        left = (
-            f"{fold_name(fold)} ({done.get(fold, 0)} of {self.config.epochs} epochs done)"
-            for fold in self.folds_left
-        )
+        epochs = self.config.epochs
+        left = (f"{fold_name(n)} ({done.get(n, 0)} of {epochs} epochs done)" for n in self.folds_left)
         return (
             f"The run '{self.name}' is not complete. Left: {some(left, 15)}. To go on, repeat the call with "
             "time left in `hours`; in a new notebook, attach this output and pass its folder as resume_from=."
@@ -435,12 +478,9 @@ class Run(Report):
         facts += self._summary()
         if not (self._has_folds and self._results):
             return [title, facts]
-        return [
-            title,
-            facts,
-            self.scores.rename(columns={"score": self._metric.name}),
-            interval_note(self.table),
-        ]
+        scores = self.scores.rename(columns={"score": self._metric.name})
+        soft = soft_labels_note(label_matrix(self.table), self._metric, task_of(self.table))
+        return [title, facts, scores, f"{interval_note(self.table)} {soft}".strip()]
 
 
 def load_run(path: PathLike) -> Run:
@@ -482,6 +522,4 @@ def without_test(run: Run) -> Run:
 
 
 def _positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
-    return positions(
-        id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore it from a copy."
-    )
+    return positions(id_index(wanted, "a fold"), id_index(held, "the run"), "the run", "Restore its files.")

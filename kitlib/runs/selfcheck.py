@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kitlib._version import __version__
-from kitlib.config.recipe import Config
+from kitlib.config.config import Config
 from kitlib.data.demo import demo_data
 from kitlib.data.folds import make_folds
 from kitlib.data.records.writer import write_records
@@ -64,24 +64,16 @@ class _Checks:
     def __init__(self, hardware: Hardware, folder: Path, backbone: str | None) -> None:
         self._hardware, self._folder, self._backbone = hardware, folder, backbone
         self._batch = global_batch(_PER_REPLICA, hardware.replicas)
-        self._config = Config(
-            backbone="tiny",
-            size=32,
-            batch_size=_PER_REPLICA,
-            epochs=3,
-            learning_rate=1e-3,
-            precision="float32",
-        )
+        tiny = Config(backbone="tiny", size=32, batch_size=_PER_REPLICA, epochs=3)
+        self._config = tiny.replace(learning_rate=1e-3, precision="float32")
         data = demo_data(folder / "data", rows=2 * _STEPS * self._batch + 6, test_rows=1, size=32)
         self._table = make_folds(read_table(data / "train.csv", "image_name", "target"), k=2)
         self._images = data / "jpeg/train"
         self._records = write_records(self._table, self._images, folder / "records", size=32)
 
     def step(self) -> tuple[bool, str]:
-        rows, counted = (
-            int((self._table.frame[FOLD] != 0).sum()),
-            self._train("whole").history["step"].tolist(),
-        )
+        rows = int((self._table.frame[FOLD] != 0).sum())
+        counted = self._train("whole").history["step"].tolist()
         steps = steps_per_epoch(rows, _PER_REPLICA, self._hardware.replicas)
         detail = f"{rows} // {self._batch} = {steps} steps an epoch; the optimizer counted {counted}"
         return counted == [steps, 2 * steps, 3 * steps], detail
@@ -99,43 +91,33 @@ class _Checks:
         from kitlib.engine.step import TrainingStep
         from kitlib.hardware.mesh import Placement
 
-        name, size, batch_size = (
-            ("resnet18", 96, 8) if self._hardware.accelerator == "cpu" else ("efficientnet_b0", 256, 32)
-        )
-        batch = global_batch(batch_size, self._hardware.replicas)
-        config = Config(
-            backbone=self._backbone or name, weights=None, size=size, batch_size=batch_size, epoch_size=batch
-        )
+        on_cpu = self._hardware.accelerator == "cpu"
+        name, size, batch_size = ("resnet18", 96, 8) if on_cpu else ("efficientnet_b0", 256, 32)
+        name, batch = self._backbone or name, global_batch(batch_size, self._hardware.replicas)
+        config = Config(backbone=name, weights=None, size=size, batch_size=batch_size, epoch_size=batch)
         records = write_records(self._table, self._images, self._folder / "large", size=size)
         speeds = diagnose(config, records)
-        detail = f"{config.backbone} at {size} px, in images/s: " + ", ".join(
-            f"{k} {v:,.0f}" for k, v in speeds.items()
-        )
+        stages = ", ".join(f"{stage} {speed:,.0f}" for stage, speed in speeds.items())
+        detail = f"{name} at {size} px, in images/s: {stages}"
         if (chip := _CHIPS.get(device_kind(self._hardware))) is None:
             return True, f"{detail}. The kit has no estimate for this device"
-        step = TrainingStep(
-            Examples(config, records).blueprint(config), self._hardware.precision, Placement(self._hardware)
-        )
+        blueprint = Examples(config, records).blueprint(config)
+        step = TrainingStep(blueprint, self._hardware.precision, Placement(self._hardware))
         cost: Any = step.compiled.cost_analysis()
         estimate = batch / chip.least_seconds(cost["flops"], cost["bytes accessed"])
-        return (
-            True,
-            f"{detail}. Compute is {speeds['compute'] / estimate:.0%} of the estimate, {estimate:,.0f}",
-        )
+        share = speeds["compute"] / estimate
+        return True, f"{detail}. Compute is {share:.0%} of the estimate, {estimate:,.0f}"
 
     def agreement(self) -> tuple[bool, str]:
         self._train("whole")
         setup(simulate=1)
         gap = self._gap(self._train("cpu", self._config.replace(batch_size=self._batch)))
-        return (
-            gap <= _AGREEMENT,
-            f"after {3 * _STEPS} steps, predictions differ from one CPU's by at most {gap:.1e}",
-        )
+        detail = f"after {3 * _STEPS} steps, predictions differ from one CPU's by at most {gap:.1e}"
+        return gap <= _AGREEMENT, detail
 
     def _train(self, name: str, config: Config | None = None, **options: Any) -> Run:
-        return cross_validate(
-            config or self._config, self._records, out=self._folder / name, folds=[0], **options
-        )
+        out = self._folder / name
+        return cross_validate(config or self._config, self._records, out=out, folds=[0], **options)
 
     def _gap(self, run: Run) -> float:
         return float((run.oof["pred"] - Run(self._folder / "whole").oof["pred"]).abs().max())

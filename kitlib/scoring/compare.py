@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from kitlib._display import Report
-from kitlib.data.tables.table import Table
-from kitlib.scoring.intervals import interval, interval_note
+from kitlib.data.tables.table import Table, group_keys, task_of
+from kitlib.scoring.intervals import interval, interval_note, resampled_scores
 from kitlib.scoring.members import MemberLike
 from kitlib.scoring.pool import Pool, line_up
 from kitlib.tasks.metrics import Metric, as_metric, as_setting
@@ -75,7 +75,7 @@ def compare(
     >>> comparison.difference, comparison.exceeds_noise
     (0.5, True)
     """
-    pool = line_up([a, b], table, metric, allow_missing_ids=allow_missing_ids, allow_parts=True)
+    pool = line_up([a, b], table, metric, allow_missing_ids=allow_missing_ids, allow_parts=True).as_scored()
     scores, samples = score_table(pool, [member.name for member in pool.members], pool.predictions)
     caveats = [
         interval_note(pool.images),
@@ -83,9 +83,7 @@ def compare(
         *pool.caveats,
     ]
     if pool.other_folds:
-        caveats.append(
-            "The two are not known to share their folds, so the split may be part of the difference."
-        )
+        caveats.append("The two may not share their folds, so the split may be part of the difference.")
     return paired(pool.metric, scores, samples, (0, 1), tuple(caveats))
 
 
@@ -94,7 +92,7 @@ def score_table(
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """`model, score, low, high` for each of the predictions, and the resampled scores behind them."""
     scores = [pool.score(pred) for pred in predictions]
-    samples = pool.resampled(predictions)
+    samples = resampled_scores(pool.y, predictions, group_keys(pool.table), pool.metric, task_of(pool.table))
     low, high = zip(*map(interval, samples), strict=True)
     return pd.DataFrame({"model": names, "score": scores, "low": low, "high": high}), samples
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from kitlib._arguments import check_choice
 from kitlib._errors import KitError
 from kitlib.data.tables.table import Table, case_numbers
+from kitlib.tasks.formulas import are_probabilities
 from kitlib.tasks.kinds import sums_to_one
 
 ENSEMBLES = ("mean", "rank", "logit")
@@ -65,7 +66,7 @@ def transform(pred: np.ndarray, method: str, folds: np.ndarray | None = None) ->
         return ranks(pred, folds)
     if method == "mean":
         return pred
-    if ((pred < 0) | (pred > 1)).any():
+    if not are_probabilities(pred):
         raise KitError(
             f"A logit mean needs probabilities, but the predictions run from {pred.min():g} to "
             f'{pred.max():g}. Use "rank" or "mean".'

@@ -100,18 +100,13 @@ def resampled_scores(
     if (formula := formula_of(metric)) is None:
         return _resampled_by_calls(y, preds, group, metric, task)
     members = sparse.csr_array((np.ones(len(y)), (np.arange(len(y)), group)))
-    tallies = [
-        [sparse.csr_array(sparse.csr_array(part).T @ members) for part in formula.statistics(y, pred, task)]
-        for pred in preds
-    ]
+    parts = (map(sparse.csr_array, formula.statistics(y, pred, task)) for pred in preds)
+    tallies = [[sparse.csr_array(part.T @ members) for part in own] for own in parts]
     if not all(tallies):
         return np.full((len(preds), RESAMPLES), np.nan)
-    return np.hstack(
-        [
-            [formula.from_sums([(tally @ copies).T for tally in own]) for own in tallies]
-            for copies in _draws(group, RESAMPLES)
-        ]
-    )
+    draws = _draws(group, RESAMPLES)
+    chunks = [[formula.from_sums([(one @ copies).T for one in own]) for own in tallies] for copies in draws]
+    return np.hstack(chunks)
 
 
 def _draws(group: np.ndarray, count: int) -> Iterator[np.ndarray]:

@@ -26,9 +26,7 @@ def id_index(ids: Iterable[object], name: str) -> pd.Index:
         raise KitError(f"{given.isna().sum():,} rows of {name} have no id. Fill them in, or remove the rows.")
     index = pd.Index(bare_ids(map(str, given)), dtype=object)
     if not index.is_unique:
-        raise KitError(
-            f"Ids repeat in {name}: {some(index[index.duplicated()].unique())}. Keep one row each."
-        )
+        raise KitError(f"Ids repeat in {name}: {some(index[index.duplicated()].unique())}. Keep one of each.")
     return index
 
 
@@ -36,9 +34,8 @@ def positions(wanted: pd.Index, held: pd.Index, name: str, remedy: str) -> np.nd
     """Where each wanted id is among those that `name` holds."""
     found = held.get_indexer(wanted)
     if len(missing := wanted[found < 0]):
-        raise KitError(
-            f"{len(missing):,} of {len(wanted):,} ids are missing from {name}: {some(missing)}. {remedy}"
-        )
+        count = f"{len(missing):,} of {len(wanted):,}"
+        raise KitError(f"{count} ids are missing from {name}: {some(missing)}. {remedy}")
     return found
 
 
@@ -46,20 +43,25 @@ def finite_values(frame: pd.DataFrame, columns: list[str], ids: pd.Index, name: 
     """These columns as a float64 matrix. Text, NaN and infinity are refused."""
     if absent := [column for column in columns if column not in frame]:
         raise KitError(f"There is no column {some(absent)} in {name}, only {some(frame.columns, 12)}.")
-    if repeated := [column for column in columns if list(frame.columns).count(column) > 1]:
+    if repeated := sorted(set(frame.columns[frame.columns.duplicated()]).intersection(columns)):
         raise KitError(f"Several columns of {name} are named {some(repeated)}. Keep one of each.")
-    values = np.column_stack(
-        [
-            pd.to_numeric(frame[column], errors="coerce").to_numpy("float64", na_value=np.nan)
-            for column in columns
-        ]
-    )
+    cells = frame[columns]
+    if any(dtype.kind not in "biuf" for dtype in cells.dtypes):
+        cells = cells.apply(pd.to_numeric, errors="coerce")
+    values = cells.astype("float64").to_numpy().copy()
     if len(bad := ids[~np.isfinite(values).all(axis=1)]):
         raise KitError(
             f"{len(bad):,} rows of {name} hold NaN, infinity or text in {some(columns)}: {some(bad)}. "
             "Every row needs a finite number."
         )
     return values
+
+
+def values_for(wanted: pd.Index, frame: pd.DataFrame, columns: list[str], name: str) -> np.ndarray:
+    """The predictions for the wanted ids, from a frame whose first column is its id."""
+    ids = id_index(frame.iloc[:, 0], name)
+    rows = positions(wanted, ids, name, "All members must predict every row of the same test set.")
+    return finite_values(frame.set_axis(spelled_as(frame.columns, columns), axis=1), columns, ids, name)[rows]
 
 
 def pred_columns_in(frame: pd.DataFrame) -> list[str]:
@@ -84,16 +86,18 @@ def _name_key(name: object) -> tuple[bool, object]:
     return key.startswith("pred_"), meaning_of(class_of(key))
 
 
-def peek(source: PathLike | pd.DataFrame, expect: Sequence[str]) -> pd.DataFrame:
+def peek(source: PathLike | pd.DataFrame, expect: Sequence[str], encoding: str | None = None) -> pd.DataFrame:
     """A first reading, to learn the columns from. What there is to warn of, `read_columns` does."""
     with warnings.catch_warnings(action="ignore"):
-        return read_columns(source, (), expect)
+        return read_columns(source, (), expect, encoding)
 
 
-def read_columns(source: PathLike | pd.DataFrame, text: Sequence[str], expect: Sequence[str]) -> pd.DataFrame:
+def read_columns(
+    source: PathLike | pd.DataFrame, text: Sequence[str], expect: Sequence[str], encoding: str | None = None
+) -> pd.DataFrame:
     """A file or a DataFrame, by the rules of `read_table`."""
     if not isinstance(source, pd.DataFrame):
-        return read_frame(source, text_columns=text, expect=expect)
+        return read_frame(source, text_columns=text, expect=expect, encoding=encoding)
     if source.columns.has_duplicates:
         repeated = some(source.columns[source.columns.duplicated()].unique())
         raise KitError(f"Several columns are named {repeated}. Keep one of each.")

@@ -16,24 +16,18 @@ from kitlib.data.tables.table import (
     case_table,
     fold_numbers,
     group_keys,
+    held_out_parts,
     label_matrix,
     take,
     target_columns,
     task_of,
 )
-from kitlib.scoring.intervals import resampled_scores
-from kitlib.scoring.matching import finite_values, id_index, positions
+from kitlib.scoring.matching import id_index, positions, spelled_as, values_for
 from kitlib.scoring.members import Member, Members, read_members
+from kitlib.scoring.predictions import Scale, on_scale
+from kitlib.tasks import metrics
 from kitlib.tasks.kinds import Task
-from kitlib.tasks.metrics import (
-    Metric,
-    as_metric,
-    can_score,
-    left_out,
-    left_out_note,
-    metric_for,
-    score_matrix,
-)
+from kitlib.tasks.metrics import Metric, as_metric, can_score, metric_for, reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,34 +51,44 @@ class Pool:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        part = (
-            [f"Only {self.part} could be scored, as no others are finished in every run."]
-            if self.part
-            else []
-        )
-        lacking = left_out(self.y, self.predictions[0], self.metric, task_of(self.table))
-        return (*part, *self.notes, *([left_out_note(lacking, self.metric)] if lacking else []))
+        part = self.part and f"Only {self.part} could be scored, as no others are finished in every run."
+        task = task_of(self.table)
+        lacking = metrics.left_out(self.y, self.predictions[0], self.metric, task)
+        left_out = metrics.left_out_note(lacking, self.metric) if lacking else ""
+        soft = metrics.soft_labels_note(self.y, self.metric, task)
+        return tuple(filter(None, [part, *self.notes, left_out, soft]))
 
-    def with_metric(self, metric: Metric) -> "Pool":
-        return replace(self, metric=metric)
+    def on(self, *scales: Scale) -> "Pool":
+        """With each member that is on none of `scales` as the probabilities or amounts behind it."""
+        return self._with([member.on(*scales) for member in self.members])
+
+    def as_scored(self) -> "Pool":
+        """With each member on a scale that the metric can score. A user's own knows its member's."""
+        if (needs := reads(self.metric)) is None:
+            own = [one for one in self.members if one.model and one.model.metric == self.metric]
+            return self._with([one if one in own else one.on() for one in self.members])
+        if needs == "values" or metrics.scores_labels(self.metric):
+            return self.on("label")
+        return self.on("rank") if needs == "order" else self.on()
+
+    def _with(self, members: list[Member]) -> "Pool":
+        notes = [
+            f"'{old.name}' counts here by the predictions behind its {old.scale}s."
+            for old, new in zip(self.members, members, strict=True)
+            if old is not new
+        ]
+        return replace(self, members=members, notes=(*self.notes, *notes))
 
     @cached_property
     def y(self) -> np.ndarray:
         return label_matrix(self.table)
 
     @cached_property
-    def groups(self) -> np.ndarray:
-        return pd.factorize(group_keys(self.table), sort=True)[0]
-
-    @cached_property
     def predictions(self) -> list[np.ndarray]:
         return [member.pred[task_of(self.table).columns].to_numpy() for member in self.members]
 
     def score(self, pred: np.ndarray) -> float:
-        return score_matrix(self.y, pred, self.metric, task_of(self.table))
-
-    def resampled(self, preds: list[np.ndarray]) -> np.ndarray:
-        return resampled_scores(self.y, preds, self.groups, self.metric, task_of(self.table))
+        return metrics.score_matrix(self.y, pred, self.metric, task_of(self.table))
 
 
 def folds_text(folds: Iterable[object]) -> str:
@@ -102,16 +106,16 @@ def line_up(
     by_case: bool = True,
 ) -> Pool:
     """With `allow_parts`, runs may have finished only some folds, and the rows of those are scored."""
-    read = read_members(
-        members, table, None if metric is None else as_metric(metric), allow_parts=allow_parts
-    )
-    read, caveats = _same_rows(read, allow_missing_ids)
+    given_metric = None if metric is None else as_metric(metric)
+    read = read_members(members, table, given_metric, allow_parts=allow_parts)
+    read, caveats = _same_rows(_same_images(read, table), allow_missing_ids)
     given = None
     if table is not None:
         held = id_index(table.ids, "the table")
         given = take(table, positions(read[0].ids, held, "the table", "Pass the whole training table."))
     joined = _joined_table(read, given)
-    read = [member.named_as(task_of(joined).columns) for member in read]
+    columns = task_of(joined).columns
+    read = [one.changed(lambda pred: pred.set_axis(spelled_as(pred, columns), axis=1)) for one in read]
     _check_labels(read, joined, given)
     chosen = _metric(read, metric, task_of(joined))
     folds, other_folds = _common_folds(read, given)
@@ -142,10 +146,8 @@ def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
             "No member has a 'fold' column, and a held-out score needs folds. Add the column to the files, "
             "or pass table=make_folds(...) with allow_other_folds=True."
         )
-    if len(np.unique(fold_numbers(pool.table))) < 2:
-        raise KitError(
-            "The members were scored on one fold, and a held-out score needs two. Train more folds."
-        )
+    if len(np.unique(held_out_parts(pool.table))) < 2:
+        raise KitError("The members were scored on one group, and a held-out score needs two. Train more.")
     if not pool.other_folds:
         return pool
     reasons = "; ".join(f"'{name}' {reason}" for name, reason in pool.other_folds.items())
@@ -158,22 +160,24 @@ def with_one_split(pool: Pool, *, allow_other_folds: bool) -> Pool:
     return replace(pool, notes=(*pool.notes, caveat))
 
 
-def line_up_tests(pool: Pool) -> dict[str, pd.DataFrame]:
+def line_up_tests(pool: Pool, *scales: Scale) -> dict[str, pd.DataFrame]:
     """The test predictions of the members that have any, indexed by id and all in one order."""
-    tests, columns = {}, task_of(pool.table).columns
     holders = [(one, one.test) for one in _models_first(pool.members) if one.test is not None]
     held = [id_index(test.iloc[:, 0], f"the test predictions of '{one.name}'") for one, test in holders]
     if not holders:
         return {}
-    everything = reduce(lambda a, b: a.union(b, sort=False), held)
-    wanted = everything if holders[0][0].model else everything.sort_values()
-    shown = None
-    for (member, test), ids in zip(holders, held, strict=True):
+    wanted = _union(held) if holders[0][0].model else _union(held).sort_values()
+    shown = holders[0][1].iloc[held[0].get_indexer(wanted), 0].astype(str).to_numpy()
+    tests, columns = {}, task_of(pool.table).columns
+    for member, test in holders:
         name = f"the test predictions of '{member.name}'"
-        rows = positions(wanted, ids, name, "All members must predict the same test set.")
-        shown = test.iloc[rows, 0].astype(str).to_numpy() if shown is None else shown
-        tests[member.name] = pd.DataFrame(finite_values(test, columns, ids, name)[rows], shown, columns)
+        values = values_for(wanted, on_scale(test, name, *scales), columns, name)
+        tests[member.name] = pd.DataFrame(values, shown, columns)
     return tests
+
+
+def _union(indexes: list[pd.Index]) -> pd.Index:
+    return reduce(lambda a, b: a.union(b, sort=False), indexes)
 
 
 def _models_first(members: list[Member]) -> list[Member]:
@@ -191,9 +195,44 @@ def _metric(members: list[Member], metric: str | Metric | None, task: Task) -> M
     return max(own.values(), key=can_score, default=metric_for(task.default_metric, task))
 
 
+def _same_images(members: list[Member], table: Table | None) -> list[Member]:
+    """Where members saw different images of a case, each has its prediction of the case for them all."""
+    tables = [one for one in (table, *(member.table for member in members)) if one is not None and one.case]
+    everything = _union([member.ids for member in _models_first(members)])
+    if not tables or all(len(member.ids) == len(everything) for member in members):
+        return members
+    case = tables[0].case
+    known = pd.concat(one.frame.set_axis(id_index(one.ids, "a table")) for one in tables if one.case == case)
+    known = known[~known.index.duplicated()].reindex(everything)
+    if known[case].isna().any():
+        return members
+
+    def spread(member: Member) -> Member:
+        own = known.loc[member.ids]
+        images = known[known[case].isin(own[case])]
+        rows = pd.Index(own[case].unique()).get_indexer(images[case])
+        member = member.by_case(Table(own, tables[0].id, case=case)).subset(rows)
+        labels = target_columns(member.table) if member.table.target else []
+        # The labels stay the member's own, so that they are still checked against the others'.
+        cells = images.reset_index(drop=True).filter(member.table.frame.columns.difference([*labels, FOLD]))
+        frame = member.table.frame.assign(**cells)
+        frame[member.table.id] = images[tables[0].id].fillna(images.index.to_series()).to_numpy()
+        return replace(member, table=replace(member.table, frame=frame), ids=images.index)
+
+    return list(map(spread, members))
+
+
 def _same_rows(members: list[Member], allow_missing_ids: bool) -> tuple[list[Member], list[str]]:
     indexes = [member.ids for member in _models_first(members)]
-    everything = reduce(lambda a, b: a.union(b, sort=False), indexes)
+    everything = _union(indexes)
+    folds = {fold for member in members if member.folds is not None for fold in np.unique(member.folds)}
+    # A second stage does not know that its runs had only some of the folds.
+    members = [
+        replace(one, part=True)
+        if hasattr(one.model, "_models") and one.folds is not None and set(one.folds) < folds
+        else one
+        for one in members
+    ]
     for member in (member for member in members if member.part):
         everything = everything[everything.isin(member.ids)]
     if everything.empty:
@@ -213,18 +252,14 @@ def _joined_table(members: list[Member], given: Table | None) -> Table:
     tables = own if given is None else [given, *own]
     labelled = next((table for table in tables if table.target is not None), None)
     if labelled is None:
-        raise KitError(
-            "No member has a 'target' column. Pass the labels as table=read_table(..., target=...)."
-        )
+        raise KitError("No member has a 'target' column. Pass the labels as table=read_table(...).")
     grouped = next((table for table in tables if table.group is not None), labelled)
     case = next((table.case for table in tables if table.case is not None), None)
     columns = {name: values for table in reversed(tables) for name, values in table.frame.items()}
     for table, names in ((grouped, [grouped.group]), (labelled, [labelled.id, *target_columns(labelled)])):
         columns.update({name: table.frame[name] for name in names if name is not None})
     # Another table's id or label, under another name, must not become a stack's feature.
-    roles = {
-        name for table in tables for name in [table.id, *(target_columns(table) if table.target else [])]
-    }
+    roles = {name for one in tables for name in [one.id, *(target_columns(one) if one.target else [])]}
     drop = (roles | {FOLD}) - {labelled.id, *target_columns(labelled), grouped.group, case}
     frame = pd.DataFrame({name: values for name, values in columns.items() if name not in drop})
     return replace(labelled, frame=frame, group=grouped.group, case=case)
@@ -232,8 +267,6 @@ def _joined_table(members: list[Member], given: Table | None) -> Table:
 
 def _check_labels(members: list[Member], table: Table, given: Table | None) -> None:
     columns, y = task_of(table).columns, label_matrix(table)
-    if not task_of(table).scaled and not np.isin(y, (0, 1)).all():
-        raise KitError("The table holds soft labels, which cannot be scored. Pass labels of 0 and 1.")
     first = next((one.name for one in _models_first(members) if one.table.target), None)
     origin = "the table" if given is not None and given.target else f"'{first}'"
     for member in members:

@@ -1,16 +1,17 @@
 """Somebody's out-of-fold and submission files, read by the rules of `read_table`."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from kitlib._arguments import local_path
-from kitlib._errors import KitError, some, warn
-from kitlib.data.tables.labels import PAIRS, meaning_of, read_label_lists, read_labels
-from kitlib.data.tables.table import FOLD, Table, label_matrix, target_columns, task_of
+from kitlib._errors import KitError, some
+from kitlib.data.tables.labels import PAIRS, class_positions, meaning_of, read_label_lists, read_labels
+from kitlib.data.tables.table import FOLD, Table, column_key, label_matrix, target_columns, task_of
 from kitlib.scoring.matching import class_of, peek, pred_columns_in, read_columns, spelled_as
-from kitlib.tasks.metrics import Metric, formula_of, reads
+from kitlib.tasks.metrics import Metric, formula_of
 
 _USUAL_LABELS = ("target", "label")
 
@@ -35,16 +36,14 @@ def read_oof(
     classes = [] if columns == ["pred"] else list(map(class_of, columns))
     others = [column for column in header.columns if column not in [*found, FOLD]]
     spelling = dict(zip(spelled_as(others, classes), others, strict=True))
-    choices: list[list[Any]] = [
-        [spelling.get(one) for one in classes],
-        own_labels,
-        *([one] for one in _USUAL_LABELS),
-    ]
+    choices: list[list[Any]] = [[spelling.get(one) for one in classes], own_labels]
+    choices += [[one] for one in _USUAL_LABELS]
     labels = next((one for one in choices if one and set(one) <= set(others)), [])
-    id = _id_column([column for column in others if column not in labels], ids, name)
+    id = _id_column(header[[column for column in others if column not in labels]], ids, name)
     rest = [column for column in others if column != id and not column.startswith("Unnamed: ")]
-    if guessed := not labels and known is None and len(rest) == 1:
-        labels = rest
+    if classes and not labels and known is None:  # The names in a column's cells leave no doubt.
+        labels = [one for one in rest if _names_classes(header[one], classes)]
+        labels = labels if len(labels) == 1 else []
 
     task = _task(classes, len(labels) > 1, known, metric)
     frame = read_columns(file, [id, *([] if task == "regression" else labels)], expect)
@@ -58,36 +57,47 @@ def read_oof(
         table = _labelled(frame[[id, *labels]], classes, task, known, f"'{name}'")
     except KitError as error:
         raise KitError(f"{error} Or drop the column from '{name}', and pass table=.") from error
-    if guessed and not classes:  # Among classes, the names in the cells leave no doubt.
-        warn(
-            f"'{name}' has no column 'target', so its only other column, {labels[0]!r}, was taken for the "
-            "labels. Rename it to 'target' if so, or else pass the labels as table=."
-        )
-    by_class = known is None and metric is not None and reads(metric) != "order"
-    if by_class and table.task == "multilabel" and (label_matrix(table).sum(axis=1) == 1).all():
-        warn(
-            f"Each row of '{name}' has exactly one of {some(classes)}, but they were read as separate "
-            'labels. If they are one-hot classes, pass table=read_table(..., task="multiclass").'
-        )
+    formula = metric and formula_of(metric)
+    by_class = not formula or (formula.reads != "order" and "multiclass" in formula.tasks)
+    if (
+        metric
+        and by_class
+        and not known
+        and task == "multilabel"
+        and (label_matrix(table).sum(axis=1) == 1).all()
+    ):
+        table = replace(table, kind="multiclass")
     return table, pred
 
 
-def read_test(file: Any, name: str, ids: list[str], columns: list[str]) -> pd.DataFrame:
+def read_test(file: Any, name: str, ids: list[str], columns: list[str], labels: object) -> pd.DataFrame:
     """A submission, with its id first and under the column names of its out-of-fold file."""
-    header = list(_header(file, name, ids).columns)
+    frame = _header(file, name, ids)
+    header = list(frame.columns)
     header = [column for column in header if not column.startswith("Unnamed: ")] if header[2:] else header
     bare = spelled_as((class_of(column) for column in header), list(map(class_of, columns)))
     found = dict(zip(bare, header, strict=True))
     values = [found.get(class_of(column)) for column in columns]
-    id = _id_column([column for column in header if column not in values], ids, name)
-    if columns == ["pred"] and len(header) == 2:
-        values = [column for column in header if column != id]
+    id = _id_column(frame[[column for column in header if column not in values]], ids, name)
+    if values == [None] and columns == ["pred"]:
+        rest = [column for column in header if column != id]
+        named = [column for column in rest if column_key(column) in (*_USUAL_LABELS, column_key(labels))]
+        found_among = (
+            rest if len(rest) == 1 else named or [one for one in rest if frame[one].dtype.kind == "f"]
+        )
+        if len(found_among) != 1:
+            raise KitError(
+                f"Any of {some(rest)} may hold the submission of '{name}'. Name that column 'pred'."
+            )
+        values = [found_among[0]]
     if absent := [column for column, own in zip(columns, values, strict=True) if own is None]:
         raise KitError(
             f"The submission of '{name}' has no probabilities for {some(absent)}, and labels cannot be "
             "blended. Pass a file with a column for each, or None in its place."
         )
-    return read_columns(file, [id], ids)[[id, *values]].set_axis([id, *columns], axis=1)
+    test = read_columns(file, [id], ids)[[id, *values]].set_axis([id, *columns], axis=1)
+    test.attrs = getattr(file, "attrs", {})
+    return test
 
 
 def _header(file: Any, name: str, expect: list[str]) -> pd.DataFrame:
@@ -96,15 +106,28 @@ def _header(file: Any, name: str, expect: list[str]) -> pd.DataFrame:
     if not isinstance(file, pd.DataFrame) and local_path("members", file).is_dir():
         raise KitError(f"'{file}' is a folder. Open it with load_run or load_blend, and pass the result.")
     try:
-        return peek(file, expect).iloc[:0]
+        return peek(file, expect)
     except KitError as error:
         raise KitError(f"'{name}': {error}") from error
 
 
-def _id_column(columns: list[str], likely: list[str], name: str) -> str:
-    if not columns:
+def _names_classes(cells: pd.Series, classes: list[str]) -> bool:
+    return bool(cells.notna().any() and (class_positions(cells.dropna().unique(), classes) >= 0).all())
+
+
+def _id_column(frame: pd.DataFrame, likely: list[str], name: str) -> str:
+    def doubts(column: str) -> tuple[bool, ...]:
+        cells = frame[column]
+        return (
+            column not in likely,
+            column.startswith("Unnamed: "),
+            not cells.is_unique,
+            cells.dtype.kind == "f",
+        )
+
+    if frame.columns.empty:
         raise KitError(f"'{name}' has no column of ids. Add one: rows are never paired by position.")
-    return min(columns, key=lambda column: (column not in likely, column.startswith("Unnamed: ")))
+    return str(min(frame.columns, key=doubts))
 
 
 def _labelled(frame: pd.DataFrame, classes: list[str], task: str, known: Table | None, where: str) -> Table:

@@ -2,76 +2,63 @@
 
 import io
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import local_path
+from kitlib._arguments import local_path, whole_number
 from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike, write_bytes
 from kitlib.data.ids import bare_ids
 from kitlib.data.tables.cells import as_text, cell_text
-from kitlib.data.tables.labels import meaning_of
-from kitlib.data.tables.table import Table, column_key, task_of
-from kitlib.scoring.matching import (
-    class_of,
-    finite_values,
-    id_index,
-    peek,
-    positions,
-    pred_columns_in,
-    read_columns,
-    spelled_as,
-)
-from kitlib.tasks.kinds import TASKS, Binary, Multiclass, Multilabel, Ordinal, Task, sums_to_one
+from kitlib.data.tables.labels import class_positions, meaning_of
+from kitlib.data.tables.table import column_key
+from kitlib.scoring import matching
+from kitlib.scoring.matching import class_of, id_index, positions, pred_columns_in, read_columns, spelled_as
+from kitlib.scoring.members import Model, is_model
+from kitlib.scoring.predictions import Output, on_scale, output_of, scale_of
+from kitlib.tasks.formulas import MOST_GUESSES, are_probabilities, guesses_of, likeliest
+from kitlib.tasks.kinds import Binary, Multiclass, Multilabel, Ordinal, Regression, Task, sums_to_one
+from kitlib.tasks.metrics import metric_for, reads
 
-_FACTS = "target"  # The key in a frame's `attrs`.
 _COMPRESSION = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 _OTHER_FORMATS = {".xlsx", ".xls", ".json", ".jsonl", ".feather", ".pkl", ".npy", ".zst", ".7z", ".tar"}
+_WIDE = 50  # Beyond so many columns, a sample's first rows show enough of how its values are written.
 _JOINERS = ("__", "_", "-", ".", ":", "/", " ")
 
 
-def predictions_frame(table: Table, id: str, ids: Any, pred: np.ndarray) -> pd.DataFrame:
-    """Predictions as a DataFrame whose `attrs` tell `write_submission` about the training table's target."""
-    frame = task_of(table).frame(id, ids, pred)
-    frame.attrs[_FACTS] = {
-        "task": table.task,
-        "classes": table.classes,
-        "separator": table.separator,
-        "at_least_one": always_labelled(table),
-    }
-    return frame
-
-
-def always_labelled(table: Table) -> bool:
-    """Whether labels share a cell, and no such cell is empty."""
-    return bool(table.separator and (table.frame[table.target].fillna("") != "").all())
-
-
 def write_submission(
-    predictions: pd.DataFrame | PathLike,
+    predictions: Model | pd.DataFrame | PathLike,
     sample: pd.DataFrame | PathLike,
     out: PathLike,
     *,
     classes: Sequence[object] | None = None,
     separator: str | None = None,
+    top: int | None = None,
+    encoding: str | None = None,
 ) -> Path:
     """Write predictions with the sample submission's columns and row order.
 
-    Ids match with or without an image extension. `pred` fills the sample's one value column, and
-    `pred_<name>` its column `<name>`. Several classes and one value column give the likeliest class, and
-    grades are rounded where the sample holds integers. Columns that are named as the sample's are copied.
+    The file scores what the member reports: it holds labels where the member's metric scores labels, and
+    where the sample has room for nothing else. Ids match with or without an image extension. `pred` fills
+    the sample's one value column, and `pred_<name>` its column `<name>`.
 
     Args:
-        predictions: A `.test`, what `.predict` gives, a file of either, or ready-made labels.
+        predictions: A run, a blend, a stack or a tuned member; its `.test` or what its `.predict` gives; a
+            file of either; or ready-made labels under the sample's column names.
         sample: The competition's sample submission.
         out: The file to write: CSV, unless it ends in .gz, .zip, .bz2, .xz, .tsv or .parquet.
         classes: `(negative, positive)`, where a binary competition wants labels, or a column for each class.
-            Or three or more grades, to round predictions from a file to.
+            For a file, also the grades to round to, or the classes of which each row has one.
         separator: Join the labels above 0.5 in one cell with this. By default, as the training table did.
+        top: How many of the likeliest classes to rank in one cell. By default as many as the sample's cells
+            hold, or else the k of a metric "map@<k>".
+        encoding: That of the files that are read, such as "cp1251".
 
     Returns:
         The path of the file.
@@ -87,15 +74,13 @@ def write_submission(
         raise KitError(f"`out` is the folder '{out}'. Name the file, as in '{path / 'submission.csv'}'.")
     if separator is not None and not (isinstance(separator, str) and separator):
         raise KitError(f'separator={separator!r} is not valid. Give the text between labels, such as " ".')
-    facts = getattr(predictions, "attrs", {}).get(_FACTS)
-    given, sample, own_id, sample_id = _read_both(predictions, sample)
-    examples = sample.drop(columns=sample_id).apply(as_text)
-    given = _row_for_each_target(given, own_id, sample[sample_id]) if examples.shape[1] == 1 else given
-    wanted, held = id_index(sample[sample_id], "the sample"), id_index(given[own_id], "the predictions")
-    remedy = "Predict every row of the test table. Where a row is several images, read it with case=."
-    rows = positions(wanted, held, "the predictions", remedy)
-    positions(held, wanted, "the sample", "Check that it is this test set's sample, or drop those rows.")
-
+    if top is not None:
+        top = whole_number("top", top, 1, MOST_GUESSES)
+    frame: Any = getattr(predictions, "test", None) if is_model(predictions) else predictions
+    given, sample, own_id, sample_id = _read_both(frame, sample, separator, encoding)
+    examples = (
+        sample.drop(columns=sample_id).iloc[: _WIDE if sample.shape[1] > _WIDE else None].apply(as_text)
+    )
     names = dict(zip(spelled_as(given.columns, list(examples)), given.columns, strict=True))
     own = [names[name] for name in examples if name in names]
     if not (columns := pred_columns_in(given) or own):
@@ -103,31 +88,68 @@ def write_submission(
             f"The predictions need a column 'pred', or 'pred_<name>' columns, but have "
             f"{some(given.columns, 12)}. Pass a run's or a blend's .test, or labels under the sample's names."
         )
-    if len(columns) == examples.shape[1] and _are_labels(given[columns], examples, named=columns == own):
+    ids = id_index(given[own_id], "the predictions")
+    one_column = examples.shape[1] == 1
+    long_ids = _id_for_each_value(given[own_id], columns, sample[sample_id]) if one_column else None
+    wanted, held = id_index(sample[sample_id], "the sample"), ids if long_ids is None else long_ids
+    remedy = "Predict every row of the test table. Where a row is several images, read it with case=."
+    rows = positions(wanted, held, "the predictions", remedy)
+    positions(held, wanted, "the sample", "Check that it is this test set's sample, or drop those rows.")
+
+    if (
+        not top
+        and len(columns) == examples.shape[1]
+        and _are_labels(given[columns], examples, named=columns == own)
+    ):
         filled = [_labels(given[column], held, separator)[rows] for column in columns]
     else:
-        values = finite_values(given, columns, held, "the predictions")[rows]
-        decided = all(given[column].dtype.kind in "biu" for column in columns)
-        filled = _fill(examples, list(map(str, columns)), values, facts, classes, separator, decided=decided)
+        values = matching.finite_values(given, columns, ids, "the predictions")
+        output = _output(frame, given[columns], values, classes, separator)
+        targets = spelled_as(map(class_of, output.task.columns), list(examples))
+        by_name = examples.shape[1] > 1 or (len(targets) > 1 and examples.columns[0] in targets)
+        first = examples.iloc[:, 0].dropna()
+        one_cell = long_ids is None and not by_name
+        count, between = _guesses(output, first, top, one_cell)
+        in_a_cell = one_cell and (bool(count) or _asks_for_labels(output, first, classes))
+        needs = reads(output.metric)
+        unranked = output.scale == "rank" and (
+            in_a_cell or needs in ("decisions", "probabilities", "ranking")
+        )
+        if unranked or (count > 1 and output.scale == "label"):
+            plain = read_columns(on_scale(frame, "the predictions"), [own_id], ["pred"])
+            behind = matching.finite_values(plain, columns, ids, "the predictions")
+            values = behind if unranked else 2 * values + behind  # A tuned label stays the first guess.
+        if needs == "decisions" and not count:
+            values = output.task.decisions(values).astype("float64")
+        if by_name:
+            filled = _by_name(list(examples), values[rows], output.task)
+        elif count:
+            guesses = _class_names(output.task, first, classes, between)[likeliest(values, count)[rows]]
+            filled = [np.array(list(map(between.join, guesses)), dtype=object)]
+        elif in_a_cell:
+            filled = [_cells(output, first, values, classes)[rows]]
+        else:
+            filled = [values.ravel()[rows]]
 
-    submission = sample.copy()
-    for name, column in zip(examples, filled, strict=True):
-        submission[name] = _typed_as(examples[name], column)
+    typed = {name: _typed_as(examples[name], column) for name, column in zip(examples, filled, strict=True)}
+    submission = pd.DataFrame({sample_id: sample[sample_id].to_numpy(), **typed})[list(sample.columns)]
     write_bytes(path, _file_content(submission, path))
     return path
 
 
-def _read_both(predictions: Any, sample: Any) -> tuple[pd.DataFrame, pd.DataFrame, str, str]:
+def _read_both(
+    predictions: Any, sample: Any, separator: str | None, encoding: str | None
+) -> tuple[pd.DataFrame, pd.DataFrame, str, str]:
     """The predictions, the sample as it is spelled, and the id column of each."""
     if predictions is None:
         raise KitError("There are no test predictions. Train with test records, or call .predict first.")
-    given = _first_look(predictions, "predictions", ["pred"])
+    given = _first_look(predictions, "predictions", ["pred"], encoding)
     own_id = next(iter(given.columns.difference(pred_columns_in(given), sort=False)), given.columns[0])
-    model = _first_look(sample, "sample", [])
+    model = _first_look(sample, "sample", [], encoding)
     if isinstance(sample, pd.DataFrame):
         model = sample.reset_index() if sample.shape[1] < model.shape[1] else sample
-    else:
-        model = read_columns(sample, list(model.columns), ())
+    elif model.shape[1] <= _WIDE or not model.iloc[:, 0].is_unique:
+        model = read_columns(sample, list(model.columns), (), encoding)
     by_key = {column_key(name): name for name in model.columns}
     shared = [name for name in given.columns if column_key(name) in by_key]
     # Where the columns have the same names, the id is the one that the sample does not fill with one value.
@@ -136,29 +158,27 @@ def _read_both(predictions: Any, sample: Any) -> tuple[pd.DataFrame, pd.DataFram
     sample_id = by_key.get(column_key(own_id), model.columns[0])
     # In a file, ready-made labels such as 01 keep their spelling.
     copied = [] if isinstance(predictions, pd.DataFrame) or pred_columns_in(given) else shared
-    text = [own_id, *(name for name in copied if given[name].dtype.kind != "f")]
-    return read_columns(predictions, text, ["pred"]), model, own_id, sample_id
+    text = [own_id, *(name for name in copied if separator or given[name].dtype.kind != "f")]
+    return read_columns(predictions, text, ["pred"], encoding), model, own_id, sample_id
 
 
-def _first_look(source: Any, name: str, expect: list[str]) -> pd.DataFrame:
+def _first_look(source: Any, name: str, expect: list[str], encoding: str | None) -> pd.DataFrame:
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
-        hint = " Pass its .test." if hasattr(source, "test") else ""
-        raise KitError(f"{name} must be a DataFrame or a path, not a {type(source).__name__}.{hint}")
-    if (frame := peek(source, expect)).shape[1] < 2:
+        raise KitError(f"{name} must be a DataFrame or a path, not a {type(source).__name__}.")
+    if (frame := matching.peek(source, expect, encoding)).shape[1] < 2:
         raise KitError(f"The {name} must have an id column and values, not only {list(frame.columns)}.")
     return frame
 
 
-def _row_for_each_target(given: pd.DataFrame, id: str, wanted: pd.Series) -> pd.DataFrame:
-    """Several columns as one, if the sample's ids join an image and a target, as in 'ID12__Dry_Total_g'."""
-    columns = pred_columns_in(given)
-    if len(columns) > 1 and len(wanted) > len(given):
-        long, known = given.melt(id, columns, "_column", "_value"), set(wanted.astype(str))
-        images = pd.Series(bare_ids(long[id].astype(str))).str.rpartition("/")[2]
+def _id_for_each_value(ids: pd.Series, columns: list[str], wanted: pd.Series) -> pd.Index | None:
+    """Row by row, if the sample's ids join an image and a target, as in 'ID12__Dry_Total_g'."""
+    if len(columns) > 1 and len(wanted) > len(ids):
+        images, known = [id.rpartition("/")[2] for id in bare_ids(ids.astype(str))], set(wanted.astype(str))
         for joiner in _JOINERS:
-            if known.intersection(ids := images + joiner + long["_column"].map(class_of)):
-                return pd.DataFrame({id: ids, "pred": long["_value"]})
-    return given
+            joined = [image + joiner + class_of(column) for image in images for column in columns]
+            if known.intersection(joined):
+                return id_index(joined, "the predictions")
+    return None
 
 
 def _are_labels(cells: pd.DataFrame, examples: pd.DataFrame, *, named: bool) -> bool:
@@ -178,110 +198,145 @@ def _labels(cells: pd.Series, ids: pd.Index, separator: str | None) -> np.ndarra
     return cells.astype(object).fillna("").map(cell_text).to_numpy(dtype=object)
 
 
-def _fill(
-    examples: pd.DataFrame,
-    columns: list[str],
-    values: np.ndarray,
-    facts: Any,
-    classes: Sequence[object] | None,
-    separator: str | None,
-    *,
-    decided: bool,
-) -> list[np.ndarray]:
-    """The values of each of the sample's columns. `decided` predictions are integers, and so labels."""
-    task, first = _task(columns, values, facts, classes), examples.iloc[:, 0].dropna()
-    facts = facts if facts and (facts["task"], tuple(facts["classes"])) == (task.name, task.classes) else {}
-    if isinstance(task, Binary) and (classes is not None or (facts and _asks_for(task, examples, decided))):
-        task, values = Multiclass(task.classes), np.hstack([1 - values, values])
-    names = spelled_as(map(class_of, task.columns), list(examples))
-    if examples.shape[1] > 1 or (len(names) > 1 and examples.columns[0] in names):
-        return _by_name(list(examples), names, values, task)
-    if len(names) == 1:
-        return [_one_value(first, values, task)]
-    if task.scaled:
-        raise KitError(
-            f"The sample has the one column '{first.name}', but the predictions are for {some(names, 12)}. "
-            "Name the one that it wants 'pred'."
-        )
-    labels = np.array(task.classes, dtype=object)
-    if separator := separator or facts.get("separator"):
-        chosen = values > 0.5
-        if facts.get("at_least_one") or facts.get("task") == "multiclass":
-            chosen[np.arange(len(values)), values.argmax(axis=1)] |= values.max(axis=1) > 0
-        return [np.array([separator.join(labels[row]) for row in chosen], dtype=object)]
-    if not task.exclusive:
-        warn(
-            "The predictions of a row do not sum to 1, so they may be ranks or separate labels. The largest "
-            "was written as the row's one class. For class labels, average probabilities and not ranks. For "
-            "several labels in a cell, pass separator=."
-        )
-    if len(first) and not _holds_words(first) and _holds_words(pd.Series(labels)):
-        warn(
-            f"The sample's '{first.name}' holds numbers, but the classes written are {some(labels)}. If it "
-            "wants one class's probability, rename that column of the predictions to 'pred'."
-        )
-    return [labels[values.argmax(axis=1)]]
-
-
-def _task(columns: list[str], values: np.ndarray, facts: Any, classes: Sequence[object] | None) -> Task:
-    if classes is not None and len(columns) == 1:
+def _output(
+    frame: Any, cells: pd.DataFrame, values: np.ndarray, classes: Any, separator: str | None
+) -> Output:
+    """What the frame says of itself, if it still has those columns; or else what the arguments say."""
+    names, known, task = tuple(map(class_of, map(str, cells))), output_of(frame), None
+    integers = all(dtype.kind in "biu" for dtype in cells.dtypes)
+    whole = integers and np.isin(values, (0, 1)).all()
+    # It may have been given other columns since, or the classes' own numbers.
+    if known and (known.task.columns != list(cells) or (integers and not whole and not known.task.scaled)):
+        known = None
+    if classes is not None and len(names) == 1:
         if isinstance(classes, str) or len(classes) < 2:
             raise KitError(f"classes={classes!r} is not valid. Pass (negative, positive), or all the grades.")
-        return (Binary if len(classes) == 2 else Ordinal)(tuple(map(cell_text, classes)))
-    # The frame may have been edited since it was given its facts.
-    if facts and (task := TASKS[facts["task"]](tuple(facts["classes"]))).columns == columns:
-        return task
-    if len(columns) == 1:
-        return Multilabel((class_of(columns[0]),))  # Nothing is known, so its values are written as they are.
-    return (Multiclass if sums_to_one(values) else Multilabel)(tuple(map(class_of, columns)))
+        task = (Binary if len(classes) == 2 else Ordinal)(tuple(map(cell_text, classes)))
+        if len(classes) == 2 and not known and not are_probabilities(values):
+            raise KitError("classes=(negative, positive) needs probabilities. Apply a sigmoid first.")
+    scale = "label" if whole and (known or names == ("pred",)) else scale_of(frame)
+    if known:
+        return replace(known, task=task or known.task, scale=scale, separator=separator or known.separator)
+    one_class = separator is None and (classes is not None or sums_to_one(values))
+    guess = task or (Regression if len(names) == 1 else Multiclass if one_class else Multilabel)(names)
+    return Output(guess, scale, metric_for("auc", guess), separator)
 
 
-def _asks_for(task: Binary, examples: pd.DataFrame, decided: bool) -> bool:
-    """Whether the sample wants the two classes by name, and not the probability of the second."""
-    known, first = set(map(meaning_of, task.classes)), examples.iloc[:, 0].dropna()
-    if examples.shape[1] > 1:
-        return set(map(meaning_of, examples.columns)) == known
-    return (decided or _holds_words(first)) and set(map(meaning_of, first.unique())) <= known
+def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: bool) -> tuple[int, str]:
+    """How many classes to rank in a cell, or 0; and what sets them apart."""
+    task = output.task
+    if not one_cell or task.scaled or task.outputs == 1:
+        if top:
+            raise KitError(
+                f"{top=} needs predictions for several classes, and a sample with one value column."
+            )
+        return 0, ""
+    cells = examples.unique()[:100]
+    cells = cells[class_positions(cells, task.classes) < 0]
+    marks = [mark for mark in ",;| " if any(mark in cell for cell in cells)]
+    between = output.separator or next(iter(marks), " ")
+    lists = [[word for word in cell.split(between) if word.strip()] for cell in cells]
+    shown = max(map(len, lists), default=1) if task.exclusive else 1
+    later = {word for words in lists for word in words[1:] if re.fullmatch(r"\d*\.\d+", word)}
+    if shown > 1 and not top and later.difference(task.classes):
+        raise KitError(
+            f"The sample's cells, such as {cells[0]!r}, seem to hold confidences. Write those cells yourself "
+            "and pass them under the sample's names, or pass top= for ranked classes."
+        )
+    count = top or (shown if shown > 1 else guesses_of(output.metric.name) or 0)
+    if count > 1 and (split := [name for name in task.classes if between in name]):
+        raise KitError(
+            f"Ranked guesses are set apart by {between!r}, which {some(map(repr, split))} hold. Rename the "
+            "classes as the competition spells them, pass another separator=, or pass top=1."
+        )
+    return count, between
 
 
-def _by_name(wanted: list[str], names: list[str], values: np.ndarray, task: Task) -> list[np.ndarray]:
-    found = dict(zip(names, values.T, strict=True))
+def _class_names(task: Task, examples: pd.Series, classes: Any, between: str | None = None) -> np.ndarray:
+    """As the training table had them, or as `classes` renames them all."""
+    given = [] if classes is None else list(map(cell_text, classes))
+    if len(given) == len(task.classes) and (class_positions(given, task.classes) < 0).all():
+        return np.array(given, dtype=object)
+    shown = pd.Series([word for cell in examples.unique() for word in cell.split(between)], dtype=object)
+    if classes is None and len(shown) and not _holds_words(shown) and _holds_words(pd.Series(task.classes)):
+        raise KitError(
+            f"The sample's '{examples.name}' holds numbers, but the classes are {some(task.classes)}. Pass "
+            "classes= with what to write for each, in that order: their own names, or numbers. If it wants "
+            "one class's probability, rename that column of the predictions to 'pred'."
+        )
+    return np.array(task.classes, dtype=object)
+
+
+def _asks_for_labels(output: Output, examples: pd.Series, classes: Any) -> bool:
+    """Whether the sample's one column is to hold classes by name, and not the predictions' numbers."""
+    task, words, needs = output.task, _holds_words(examples), reads(output.metric)
+    if task.outputs > 1 and (task.scaled or not (task.exclusive or output.separator)):
+        raise KitError(
+            f"The sample has the one column '{examples.name}', but the predictions are for "
+            f"{some(task.classes, 12)}, and are not known to be classes whose probabilities sum to 1. Pass "
+            "separator= for several labels in a cell or classes= for one, or name the wanted column 'pred'."
+        )
+    if task.outputs > 1 or classes is not None:
+        return True
+    if task.name == "regression":
+        other = words or (output.scale == "label" and not examples.map(meaning_of).between(0, 1).all())
+    else:
+        other = words and not task.scaled and -1 in class_positions(examples.unique(), task.classes)
+    if other:
+        raise KitError(
+            f"The sample's '{examples.name}' holds labels such as {some(examples.unique(), 3)}, but the "
+            "predictions are numbers. Name the labels with classes=(negative, positive), or all the grades."
+        )
+    if task.name == "regression":
+        return False
+    grades = task.scaled and needs is None and _holds_integers(examples)
+    return words or grades or needs == "decisions" or output.scale == "label"
+
+
+def _cells(output: Output, examples: pd.Series, values: np.ndarray, classes: Any) -> np.ndarray:
+    """Each row's class or labels, spelled as the training table had them."""
+    task, labels = output.task, np.array(output.task.classes, dtype=object)
+    numbered = len(examples) and not _holds_words(examples) and _holds_words(pd.Series(labels))
+    if isinstance(task, Ordinal):
+        return (task.grades if numbered else labels)[task.nearest(values[:, 0])]
+    if isinstance(task, Binary):
+        chosen = task.decisions(values[:, 0]).astype("int64")
+        return chosen if numbered and classes is None else labels[chosen]
+    if not task.exclusive:
+        # A score of labels did not count on a label being added, and thresholds have added theirs.
+        as_scored = reads(output.metric) == "decisions" or output.scale == "label"
+        chosen = task.decisions(values) if as_scored else output.labelled(task.decisions(values), values)
+        return np.array([str(output.separator).join(labels[row]) for row in chosen], dtype=object)
+    return _class_names(task, examples, classes)[values.argmax(axis=1)]
+
+
+def _by_name(wanted: list[str], values: np.ndarray, task: Task) -> list[np.ndarray]:
+    names = list(map(class_of, task.columns))
+    if isinstance(task, Binary):
+        names, values = list(task.classes), np.hstack([1 - values, values])
+    found = dict(zip(spelled_as(names, wanted), values.T, strict=True))
     if absent := [name for name in wanted if name not in found]:
-        if task.scaled or len(names) == 1 or not set(names) <= set(wanted):
+        if task.scaled or not set(found) <= set(wanted):
             raise KitError(
                 f"The sample has the columns {some(wanted, 12)}, but the predictions are for "
-                f"{some(names, 12)}. Name them pred_<column>, or for a binary target pass "
+                f"{some(found, 12)}. Name them pred_<column>, or for a binary target pass "
                 "classes=(negative, positive)."
             )
         warn(f"The sample has {some(absent, 12)}, which the predictions lack. They were written as 0.")
     return [found.get(name, np.zeros(len(values))) for name in wanted]
 
 
-def _one_value(examples: pd.Series, values: np.ndarray, task: Task) -> np.ndarray:
-    if isinstance(task, Ordinal) and (_holds_words(examples) or _holds_integers(examples)):
-        words = _holds_words(examples) or not _holds_words(pd.Series(task.classes))
-        return (np.array(task.classes, dtype=object) if words else task.grades)[task.nearest(values[:, 0])]
-    if _holds_words(examples):
-        raise KitError(
-            f"The sample's '{examples.name}' holds labels such as {examples.iloc[0]!r}, but the "
-            "predictions are numbers. Name the labels with classes=(negative, positive)."
-        )
-    return values[:, 0]
-
-
 def _typed_as(examples: pd.Series, column: np.ndarray) -> np.ndarray:
     """Integers where the sample has them, as long as that changes no value and no class's spelling."""
-    if not _holds_integers(examples.dropna()):
-        return column
     if column.dtype == object:
         whole = pd.Series(column).str.fullmatch(r"0|-?[1-9][0-9]{0,14}").all()
     else:
-        whole = ((column % 1 == 0) & (np.abs(column) < 2**53)).all()
-    return column.astype("int64") if whole else column
+        whole = ((np.floor(column) == column) & (np.abs(column) < 2**53)).all()
+    return column.astype("int64") if whole and _holds_integers(examples.dropna()) else column
 
 
 def _holds_integers(cells: pd.Series) -> bool:
-    return bool(cells.astype(str).str.fullmatch(r"[-+]?\d+").all())
+    return all(re.fullmatch(r"[-+]?\d+", str(cell)) for cell in cells.unique())
 
 
 def _holds_words(cells: pd.Series) -> bool:
@@ -293,17 +348,12 @@ def _file_content(submission: pd.DataFrame, path: Path) -> bytes:
     inner = Path(path.stem) if method else path
     suffix = inner.suffix.lower()
     if suffix in _OTHER_FORMATS or (method and suffix == ".parquet"):
-        raise KitError(
-            f"A submission cannot be written as '{path.name}'. Use .csv, .csv.gz, .zip or .parquet."
-        )
-    submission.attrs = {}
+        raise KitError(f"A submission cannot be written as '{path.name}'. Use .csv, .gz, .zip or .parquet.")
     if suffix == ".parquet":
         try:
             return submission.to_parquet(index=False)
         except ImportError as error:
-            raise KitError(
-                "Writing Parquet needs pyarrow. Run `pip install pyarrow`, or write .csv."
-            ) from error
+            raise KitError("Parquet needs pyarrow. Run `pip install pyarrow`, or write .csv.") from error
     compression = {"method": method, "archive_name": f"{inner}{'' if suffix else '.csv'}"}
     options = {"sep": "\t" if suffix == ".tsv" else ",", "index": False, "lineterminator": "\n"}
     submission.to_csv(buffer, compression=compression if method == "zip" else method, **options)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -28,9 +29,9 @@ from kitlib.inputs.examples import ALL_ROWS
 from kitlib.inputs.metadata import Encoder
 from kitlib.inputs.targets import Scale
 
-VERSION = 2
+_VERSION = 2
 _RESULT, _WEIGHTS, _PREDICTIONS = "fold.json", "weights.npz", "predictions.npz"
-_KEPT = 2  # So that a damaged checkpoint costs one epoch.
+_FROZEN, _POINTER = "frozen.npz", "scratch.txt"
 _GOING_ON = "Going on from the checkpoint before it, or from the fold's start."
 Arrays = dict[str, np.ndarray]
 
@@ -40,6 +41,7 @@ class Checkpoint:
     history: list[dict[str, Any]]
     state: list[np.ndarray]
     best: list[np.ndarray]
+    frozen: Sequence[np.ndarray] = ()  # Stored once, beside the checkpoints.
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,17 @@ class Trained:
     epoch: int  # The one whose weights were kept.
     encoder: Encoder
     scale: Scale
+    checksum: int = 0  # Of the weights, once they are stored.
 
 
 class FoldFolder:
-    """Its files carry the run's `stamp` and the fold's number, so that no other's are taken for them."""
+    """Its files carry a stamp of the run's and the fold's number, so that no other's are taken for them."""
 
-    def __init__(self, run: Path, fold: int, stamp: str) -> None:
+    def __init__(self, run: Path, fold: int, stamps: Sequence[str]) -> None:
         self.path = run / ("all_rows" if fold == ALL_ROWS else f"fold_{fold}")
-        self.fold, self._stamp = fold, stamp
-        self._remedy = (
-            f"Restore it from a copy, or delete '{self.path}' and resume the run to train it again."
-        )
+        self.fold, self._stamp, self._stamps = fold, stamps[0], stamps
+        self._remedy = f"Restore it from a copy, or delete '{self.path}' and resume to train it again."
+        self.kept, self.on_scratch = 2, False  # Two checkpoints, so that a damaged one costs one epoch.
 
     @property
     def trained(self) -> bool:
@@ -73,22 +75,35 @@ class FoldFolder:
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         epochs = len(checkpoint.history)
-        notes = json_bytes("checkpoint", VERSION, {"stamp": self._stamp, "history": checkpoint.history})
+        notes = json_bytes("checkpoint", _VERSION, {"stamp": self._stamp, "history": checkpoint.history})
         arrays = {**_numbered("state_", checkpoint.state), **_numbered("best_", checkpoint.best)}
-        write_arrays(
-            self.path / f"checkpoint_{epochs:06}.npz", {"notes": np.frombuffer(notes, np.uint8), **arrays}
-        )
+        arrays["notes"] = np.frombuffer(notes, np.uint8)
+        if checkpoint.frozen and not zipfile.is_zipfile(self.path / _FROZEN):
+            write_arrays(self.path / _FROZEN, _numbered("frozen_", checkpoint.frozen))
+        if self.on_scratch and not self._scratch():
+            with atomic(self.path / _POINTER) as partial:
+                partial.write_text(
+                    Path(tempfile.mkdtemp(prefix="kitlib-checkpoints-")).name, encoding="utf-8"
+                )
+        folder = self._scratch()[0] if self.on_scratch else self.path
+        arrays["has_frozen"] = np.array(bool(checkpoint.frozen))
+        write_arrays(folder / f"checkpoint_{epochs:06}.npz", arrays)
         earlier = [path for path in self._checkpoints() if int(path.stem.partition("_")[2]) <= epochs]
-        for path in {*self._checkpoints()} - {*earlier[:_KEPT]}:
+        for path in {*self._checkpoints()} - {*earlier[: self.kept]}:
             remove(path)
 
     def load_checkpoint(self) -> Checkpoint | None:
         for path in self._checkpoints():
             try:
                 history, arrays = self._history_in(path), read_arrays(path, _GOING_ON)
-                return Checkpoint(history, _in_order("state_", arrays), _in_order("best_", arrays))
+                if arrays.get("has_frozen"):
+                    arrays |= read_arrays(self.path / _FROZEN, _GOING_ON)
+                return Checkpoint(
+                    history, *(_in_order(part, arrays) for part in ("state_", "best_", "frozen_"))
+                )
             except KitError as error:
                 warn(str(error))
+        remove(self.path / _FROZEN)
         return None
 
     def history(self) -> list[dict[str, Any]]:
@@ -102,23 +117,25 @@ class FoldFolder:
     def save_trained(self, result: Trained, weights: list[np.ndarray]) -> None:
         write_arrays(self.path / _WEIGHTS, _numbered("weight_", weights))
         content = {"stamp": self._stamp, "weights": _checksum(self.path / _WEIGHTS), "epoch": result.epoch}
-        content |= {
-            "metadata": asdict(result.encoder),
-            "scale": asdict(result.scale),
-            "history": result.history,
-        }
-        write_json(self.path / _RESULT, "fold", VERSION, content)  # Last: it is what makes the fold trained.
+        content |= {"metadata": asdict(result.encoder), "scale": asdict(result.scale)}
+        content["history"] = result.history
+        write_json(self.path / _RESULT, "fold", _VERSION, content)  # Last: it is what makes the fold trained.
         self.tidy()
 
     def result(self) -> Trained:
         def parse(stored: dict[str, Any]) -> Trained:
             self._check_own(stored, self.path / _RESULT, self._remedy)
-            if "weights" in stored and stored["weights"] != _checksum(self.path / _WEIGHTS):
+            checksum = _checksum(self.path / _WEIGHTS)
+            if stored.get("weights", checksum) != checksum:
                 raise KitError(f"'{self.path / _WEIGHTS}' is of another fold or run. {self._remedy}")
             scale = Scale(**stored.get("scale", {}))
-            return Trained(stored["history"], stored["epoch"], Encoder(**stored["metadata"]), scale)
+            return Trained(stored["history"], stored["epoch"], Encoder(**stored["metadata"]), scale, checksum)
 
-        return read_json(self.path / _RESULT, "fold", VERSION, parse, self._remedy)
+        return read_json(self.path / _RESULT, "fold", _VERSION, parse, self._remedy)
+
+    def holds(self, result: Trained) -> bool:
+        """Whether its weights are still those that this result came with."""
+        return self.trained and _checksum(self.path / _WEIGHTS) == result.checksum
 
     def weights(self) -> list[np.ndarray]:
         return _in_order("weight_", read_arrays(self.path / _WEIGHTS, self._remedy))
@@ -131,7 +148,7 @@ class FoldFolder:
         remedy = "Delete that file and resume the run, which predicts again from the fold's weights."
         stored = read_arrays(path := self.path / _PREDICTIONS, remedy)
         other_ids = set(bare_ids(stored.get("oof_ids", ()))) != set(bare_ids(held_out))
-        if other_ids or stored.get("stamp", self._stamp) != self._stamp:
+        if other_ids or str(stored.get("stamp", self._stamp)) not in self._stamps:
             raise KitError(f"'{path}' is of another fold or run. {remedy}")
         return stored
 
@@ -141,12 +158,13 @@ class FoldFolder:
     def tidy(self) -> None:
         """Drop what a killed writer left, a trained fold's optimizer state, and what has lost its weights."""
         if self.trained:
-            spare = self._checkpoints()
+            spare = [*self._checkpoints(), self.path / _FROZEN, self.path / _POINTER]
         else:
             spare = [self.path / _PREDICTIONS, self.path / _RESULT]
             if spare[1].exists():
                 warn(f"'{self.path / _WEIGHTS}' is missing or cut short, so that fold will be trained again.")
-        for path in (*self.path.glob(f".*{PARTIAL}"), *spare):
+        folders = [self.path, *self._scratch()]
+        for path in (*(path for folder in folders for path in folder.glob(f".*{PARTIAL}")), *spare):
             remove(path)
 
     def adopt(self, other: "FoldFolder", *, predictions: bool) -> None:
@@ -154,33 +172,40 @@ class FoldFolder:
         if not self.trained and (other.trained or len(other.history()) > len(self.history())):
             self.tidy()
             trained = other.trained and other.result() and [other.path / _WEIGHTS, other.path / _RESULT]
-            for source in trained or other._checkpoints():
+            for source in trained or [*other.path.glob(_FROZEN), *other._checkpoints()]:
                 copy(source, self.path / source.name)
             self.tidy()
-        same_weights = (
-            self.trained
-            and other.finished
-            and _checksum(self.path / _WEIGHTS) == _checksum(other.path / _WEIGHTS)
-        )
-        if predictions and same_weights and not self.finished:
+        if predictions and other.finished and not self.finished and self.holds(other.result()):
             copy(other.path / _PREDICTIONS, self.path / _PREDICTIONS)
 
+    def checkpoint_bytes(self, *, on_scratch: bool = False) -> int:
+        return sum(
+            path.stat().st_size for path in self._checkpoints() if (path.parent != self.path) == on_scratch
+        )
+
+    def _scratch(self) -> list[Path]:
+        """Its folder on the scratch disk, if it has one on this machine."""
+        names = [path.read_text(encoding="utf-8", errors="replace") for path in self.path.glob(_POINTER)]
+        found = Path(tempfile.gettempdir()).glob("kitlib-checkpoints-*") if names else ()
+        return [path for path in found if path.name in names]
+
     def _checkpoints(self) -> list[Path]:
-        return sorted(self.path.glob("checkpoint_" + "[0-9]" * 6 + ".npz"), reverse=True)
+        folders, pattern = [self.path, *self._scratch()], "checkpoint_" + "[0-9]" * 6 + ".npz"
+        found = (path for folder in folders for path in folder.glob(pattern))
+        return sorted(found, key=lambda path: path.name, reverse=True)
 
     def _history_in(self, checkpoint: Path) -> list[dict[str, Any]]:
         try:
             notes = json.loads(read_arrays(checkpoint, _GOING_ON, only=["notes"])["notes"].tobytes())
-            check_version(notes["version"], VERSION, f"'{checkpoint}' has")
+            check_version(notes["version"], _VERSION, f"'{checkpoint}' has")
             self._check_own(notes, checkpoint, _GOING_ON)
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise KitError(f"'{checkpoint}' is damaged ({error!r}). {_GOING_ON}") from error
         return notes["history"]
 
     def _check_own(self, stored: dict[str, Any], path: Path, remedy: str) -> None:
-        if stored.get("stamp", self._stamp) != self._stamp or {row["fold"] for row in stored["history"]} != {
-            self.fold
-        }:
+        folds = {row["fold"] for row in stored["history"]}
+        if stored.get("stamp", self._stamp) not in self._stamps or folds != {self.fold}:
             raise KitError(f"'{path}' is of another fold or run. {remedy}")
 
 

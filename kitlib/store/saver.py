@@ -1,19 +1,33 @@
-"""Writing to the run's folder behind the training, so that the chips do not wait for the disk."""
+"""The loop's way to the run's folder. Writes go behind the training, so that the chips never wait for the
+disk, and only the first host needs the folder."""
 
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
-from kitlib.hardware.hosts import on_leader
+from kitlib._errors import KitError
+from kitlib.data.tables.table import Table
+from kitlib.hardware.clock import Budget
+from kitlib.hardware.hosts import on_leader, say
+from kitlib.store.fold import FoldFolder
+from kitlib.store.folder import RunFolder
+from kitlib.store.recipe import Recipe
+
+T = TypeVar("T")
 
 
 class Saver:
-    """Does each write in its turn, in one thread. A write that fails raises at the next call, or on
-    leaving."""
+    """Does each write in its turn, in one thread. One that fails raises at the next call, or on leaving."""
 
-    def __init__(self) -> None:
-        self.seconds = 0.0  # Of the longest write so far.
+    def __init__(
+        self, folder: RunFolder, recipe: Recipe, table: Table, budget: Budget, tensorboard: bool
+    ) -> None:
+        self.folder, self.folds = folder, folder.folds(recipe.manifest)
+        self._recipe, self._table, self._budget, self._tensorboard = recipe, table, budget, tensorboard
         self._thread = ThreadPoolExecutor(1, "kitlib-saver")
         self._writes: list[Future[None]] = []
         self._checkpoint: Future[None] | None = None
@@ -25,22 +39,61 @@ class Saver:
         self._thread.shutdown()
         on_leader(self._check)
 
-    def save(self, write: Callable[[], None], *, checkpoint: bool = False) -> None:
+    def read(self, fold: int, reader: Callable[[FoldFolder], T]) -> T:
+        return on_leader(lambda: reader(self.folds[fold]))
+
+    def save(self, fold: int, write: Callable[[FoldFolder], None], *, checkpoint: bool = False) -> None:
         """Where epochs are quicker than the disk, a checkpoint that has not begun gives way to later work."""
 
         def submit() -> None:
             self._check()
             if self._checkpoint:
                 self._checkpoint.cancel()
-            self._writes.append(self._thread.submit(self._timed, write))
+            self._writes.append(self._thread.submit(self._write, fold, write))
             self._checkpoint = self._writes[-1] if checkpoint else None
 
         on_leader(submit)
 
-    def _timed(self, write: Callable[[], None]) -> None:
+    def wait(self) -> None:
+        on_leader(lambda: self._thread.submit(lambda: None).result())
+
+    def find_room(self, checkpoint: int, lasting: int) -> None:
+        """Choose where checkpoints of so many bytes go, beside `lasting` bytes of weights.
+
+        One is written before an older one is deleted. So keeping two takes room for three.
+        """
+
+        def choose() -> None:
+            home = next(path for path in (self.folder.path, *self.folder.path.parents) if path.exists())
+            scratch = Path(tempfile.gettempdir())
+            held = sum(stored.checkpoint_bytes() for stored in self.folds.values())
+            free, free_scratch = shutil.disk_usage(home).free + held, shutil.disk_usage(scratch).free
+            free_scratch += sum(stored.checkpoint_bytes(on_scratch=True) for stored in self.folds.values())
+            room = (free - lasting) // checkpoint
+            is_apart = home.stat().st_dev != scratch.stat().st_dev
+            if room < 0 or (room < 2 and free_scratch - lasting * (not is_apart) < 2 * checkpoint):
+                raise KitError(
+                    f"The weights take {lasting / 1e9:.3g} GB, two checkpoints {2 * checkpoint / 1e9:.3g}, "
+                    f"but '{home}' has {free / 1e9:.3g} GB free and '{scratch}' {free_scratch / 1e9:.3g}. "
+                    "Free some room, train fewer `folds` at a time, set freeze_blocks, or drop `ema`."
+                )
+            if room < 2:
+                say(
+                    f"Checkpoints do not fit in '{home}', and go to '{scratch}'. If this machine ends, the "
+                    "fold in progress starts again. Finished folds are kept."
+                )
+            for stored in self.folds.values():
+                stored.kept, stored.on_scratch = 2 if room > 2 else 1, room < 2
+
+        on_leader(choose)
+
+    def _write(self, fold: int, write: Callable[[FoldFolder], None]) -> None:
         began = time.perf_counter()
-        write()
-        self.seconds = max(self.seconds, time.perf_counter() - began)
+        # Only now that there is work to keep, so that a call which fails at its start binds `out` to nothing.
+        self.folder.create(self._recipe, self._table)
+        write(self.folds[fold])
+        self.folder.write_history(self._recipe.manifest, self._tensorboard)
+        self._budget.timed_write(time.perf_counter() - began)
 
     def _check(self) -> None:
         while self._writes and self._writes[0].done():

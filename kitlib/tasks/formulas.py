@@ -1,5 +1,6 @@
 """The built-in metrics. Each is a function of sums over rows, which makes resampling and searching cheap."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from kitlib.tasks.kinds import Task
 
 # The true-positive rate that each area under the ROC curve counts from.
 MIN_TPR = {"auc": 0.0, "pauc": 0.8}
+MOST_GUESSES = 1000
 _EDGE = float(np.finfo("float64").eps)
 
 
@@ -19,12 +21,11 @@ _EDGE = float(np.finfo("float64").eps)
 class Formula:
     title: str
     tasks: tuple[str, ...]
-    reads: str  # What it looks at in predictions: their "order", "decisions", "probabilities" or "values".
+    # What it looks at: a column's "order", a row's "ranking", "decisions", "probabilities" or "values".
+    reads: str
     statistics: Callable[[np.ndarray, np.ndarray, Task], list[Any]]  # Matrices of [row, statistic].
     terms: Callable[[np.ndarray], np.ndarray]  # From one matrix's sums to [..., term]; NaN where undefined.
     higher_is_better: bool = True
-    # scikit-learn's own function, which gives the score that is reported. Its first argument is the module.
-    reported: Callable[[Any, np.ndarray, np.ndarray, Task], float] | None = None
 
     def all_terms(self, sums: list[np.ndarray]) -> np.ndarray:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -38,6 +39,10 @@ class Formula:
 
     def sums(self, y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
         return [part.sum(axis=0) for part in self.statistics(y, pred, task)]
+
+
+def are_probabilities(pred: Any) -> bool:
+    return not (np.min(pred) < -1e-6 or np.max(pred) > 1 + 1e-6)
 
 
 def has_both_classes(y: np.ndarray) -> np.ndarray:
@@ -61,7 +66,7 @@ def _curve_cells(y: np.ndarray, pred: np.ndarray, task: Task) -> list[Any]:
     """Two cells (negative, positive) for each value that a positive has and each gap, highest first."""
     from scipy import sparse
 
-    parts, y, n = [], y > 0.5, len(y)
+    parts, y, n = [], task.decisions(y), len(y)
     for j in np.flatnonzero(has_both_classes(y)):
         steps = np.unique(-pred[y[:, j], j])
         level = np.searchsorted(steps, -pred[:, j], "left") + np.searchsorted(steps, -pred[:, j], "right")
@@ -111,16 +116,38 @@ def _recalled(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
     return [np.hstack([true & chosen, true])]
 
 
-def _f1(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
-    true, chosen = y > 0.5, task.decisions(pred)
+def _f_score(beta: int, y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    true, chosen = task.decisions(y), task.decisions(pred)
+    hits, named = (1 + beta**2) * (true & chosen).sum(axis=1), beta**2 * true.sum(axis=1) + chosen.sum(axis=1)
     if task.name == "binary":
-        return _overlap(true, chosen)
-    named = true.sum(axis=1) + chosen.sum(axis=1)
-    return _mean_of(np.where(named, 2 * (true & chosen).sum(axis=1) / np.maximum(named, 1), 1))
+        return [np.column_stack([hits, named])]
+    return _mean_of(np.where(named, hits / np.maximum(named, 1), 1))
+
+
+def _all_overlaps(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    true, chosen = task.true_and_chosen(y, pred)
+    return [np.column_stack([2 * (true & chosen).sum(axis=1), true.sum(axis=1) + chosen.sum(axis=1)])]
+
+
+def likeliest(pred: np.ndarray, count: int) -> np.ndarray:
+    """Each row's best columns, in order. Of equals the first wins, in a score and in a submission alike."""
+    left, rows = pred.astype("float64"), np.arange(len(pred))
+    best = np.empty((len(pred), min(count, pred.shape[1])), "int64")
+    for place in best.T:  # For a few guesses among thousands of classes, far quicker than sorting.
+        place[:] = left.argmax(axis=1)
+        left[rows, place] = -np.inf
+    return best
+
+
+def _precision_at(count: int, y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    true = task.decisions(y)
+    hits = np.take_along_axis(true, likeliest(pred, count), axis=1)
+    precision = hits.cumsum(axis=1) / np.arange(1, hits.shape[1] + 1)
+    return _mean_of((hits * precision).sum(axis=1) / true.sum(axis=1).clip(1, count))
 
 
 def _probabilities(pred: np.ndarray, task: Task) -> np.ndarray:
-    if pred.min() < -1e-6 or pred.max() > 1 + 1e-6:
+    if not are_probabilities(pred):
         raise KitError(
             f"This metric needs probabilities, but the predictions run from {pred.min():g} to "
             f"{pred.max():g}. Apply a sigmoid or a softmax first."
@@ -129,24 +156,33 @@ def _probabilities(pred: np.ndarray, task: Task) -> np.ndarray:
     return pred / pred.sum(axis=1, keepdims=True) if task.exclusive else pred
 
 
-def _surprise(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+def _cross_entropy(y: np.ndarray, pred: np.ndarray, task: Task) -> np.ndarray:
     pred = _probabilities(pred, task)
-    given = (y * pred).sum(axis=1) if task.exclusive else np.where(y > 0.5, pred, 1 - pred)
-    return _mean_of(-np.log(given))
+    if task.exclusive:  # Shares that were rounded add up to 1 only nearly.
+        return -(y * np.log(pred)).sum(axis=1) / y.sum(axis=1)
+    return -(y * np.log(pred) + (1 - y) * np.log(1 - pred))
 
 
-def _class_numbers(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
-    return [side.argmax(axis=1) for side in task.true_and_chosen(y, pred)]
+def _surprise(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    return _mean_of(_cross_entropy(y, pred, task))
+
+
+def _divergence(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    return _mean_of(_cross_entropy(y, pred, task) - _cross_entropy(y, y, task))
 
 
 def _distances(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
-    a, b = _class_numbers(y, pred, task)
+    a, b = (side.argmax(axis=1) for side in task.true_and_chosen(y, pred))
     return [np.column_stack([(a - b) ** 2, a**2 + b**2, a, b, np.ones_like(a)])]
 
 
 def _kappa(sums: np.ndarray) -> np.ndarray:
     observed, squares, a, b, rows = np.split(sums, 5, axis=-1)
     return 1 - observed / (squares - 2 * a * b / rows)
+
+
+def _errors(power: int, y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    return _mean_of(np.abs(y - pred) ** power)
 
 
 def _spreads(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
@@ -160,93 +196,44 @@ def _explained(sums: np.ndarray) -> np.ndarray:
     return 1 - errors / np.where(spread > 1e-12 * squares, spread, np.nan)
 
 
-def _their_precision(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    scored = np.flatnonzero(has_both_classes(y > 0.5))
-    return float(np.mean([sklearn.average_precision_score(y[:, j] > 0.5, pred[:, j]) for j in scored]))
+def _class_overlaps(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    return _overlap(*task.true_and_chosen(y, pred))
 
 
-def _their_f1(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    if task.name == "binary":
-        return sklearn.f1_score(y[:, 0] > 0.5, pred[:, 0] > 0.5)
-    return sklearn.f1_score(y > 0.5, pred > 0.5, average="samples", zero_division=1.0)
-
-
-def _their_log_loss(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    pred = _probabilities(pred, task)
-    if task.exclusive:
-        return sklearn.log_loss(y.argmax(axis=1), pred, labels=np.arange(y.shape[1]))
-    return sklearn.log_loss(y.ravel().round(), pred.ravel(), labels=[0, 1])
-
-
-def _their_recall(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    """`balanced_accuracy_score`, without its warning about a class that is only ever predicted."""
-    true, chosen = _class_numbers(y, pred, task)
-    return sklearn.recall_score(true, chosen, labels=np.unique(true), average="macro")
-
-
-def _their_kappa(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    grades = np.arange(len(task.classes))
-    return sklearn.cohen_kappa_score(*_class_numbers(y, pred, task), labels=grades, weights="quadratic")
-
-
-def _their_r2(sklearn: Any, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
-    varies = np.ptp(y, axis=0) > 0
-    return sklearn.r2_score(y[:, varies], pred[:, varies])
+def _soft_overlap(y: np.ndarray, pred: np.ndarray, task: Task) -> list[np.ndarray]:
+    return [np.hstack([2 * y * _probabilities(pred, task), y + pred])]
 
 
 _LABELS = ("binary", "multiclass", "multilabel")
+_CLASSES = ("binary", "multiclass", "ordinal")
 _NUMBERS = ("regression", "ordinal")
 FORMULAS = {
     "auc": Formula("AUC", _LABELS, "order", _curve_cells, partial(_area, floor=MIN_TPR["auc"])),
     "pauc": Formula("pAUC", _LABELS, "order", _curve_cells, partial(_area, floor=MIN_TPR["pauc"])),
     "accuracy": Formula("accuracy", (*_LABELS, "ordinal"), "decisions", _correct, _ratios),
-    "macro_f1": Formula(
-        "macro F1",
-        (*_LABELS, "ordinal"),
-        "decisions",
-        lambda y, pred, task: _overlap(*task.true_and_chosen(y, pred)),
-        _ratios,
-    ),
-    "log_loss": Formula("log loss", _LABELS, "probabilities", _surprise, _ratios, False, _their_log_loss),
-    "balanced_accuracy": Formula(
-        "balanced accuracy",
-        ("binary", "multiclass", "ordinal"),
-        "decisions",
-        _recalled,
-        _ratios,
-        reported=_their_recall,
-    ),
-    "average_precision": Formula(
-        "average precision", _LABELS, "order", _curve_cells, _precision, reported=_their_precision
-    ),
-    "f1": Formula("F1", ("binary", "multilabel"), "decisions", _f1, _ratios, reported=_their_f1),
-    "pf1": Formula(
-        "pF1",
-        ("binary",),
-        "probabilities",
-        lambda y, pred, task: [np.hstack([2 * y * _probabilities(pred, task), y + pred])],
-        _ratios,
-    ),
-    "qwk": Formula(
-        "quadratic kappa", ("ordinal", "multiclass"), "decisions", _distances, _kappa, reported=_their_kappa
-    ),
-    "rmse": Formula(
-        "RMSE",
-        _NUMBERS,
-        "values",
-        lambda y, pred, task: _mean_of((y - pred) ** 2),
-        lambda sums: np.sqrt(_ratios(sums)),
-        False,
-        lambda sklearn, y, pred, task: sklearn.root_mean_squared_error(y, pred),
-    ),
-    "mae": Formula(
-        "MAE",
-        _NUMBERS,
-        "values",
-        lambda y, pred, task: _mean_of(np.abs(y - pred)),
-        _ratios,
-        False,
-        lambda sklearn, y, pred, task: sklearn.mean_absolute_error(y, pred),
-    ),
-    "r2": Formula("R²", _NUMBERS, "values", _spreads, _explained, reported=_their_r2),
+    "macro_f1": Formula("macro F1", (*_LABELS, "ordinal"), "decisions", _class_overlaps, _ratios),
+    "log_loss": Formula("log loss", _LABELS, "probabilities", _surprise, _ratios, False),
+    "kl": Formula("KL divergence", _LABELS, "probabilities", _divergence, _ratios, False),
+    "balanced_accuracy": Formula("balanced accuracy", _CLASSES, "decisions", _recalled, _ratios),
+    "average_precision": Formula("average precision", _LABELS, "order", _curve_cells, _precision),
+    "f1": Formula("F1", ("binary", "multilabel"), "decisions", partial(_f_score, 1), _ratios),
+    "f2": Formula("F2", ("binary", "multilabel"), "decisions", partial(_f_score, 2), _ratios),
+    "micro_f1": Formula("micro F1", (*_LABELS, "ordinal"), "decisions", _all_overlaps, _ratios),
+    "pf1": Formula("pF1", ("binary",), "probabilities", _soft_overlap, _ratios),
+    "qwk": Formula("quadratic kappa", ("ordinal", "multiclass"), "decisions", _distances, _kappa),
+    "rmse": Formula("RMSE", _NUMBERS, "values", partial(_errors, 2), lambda s: _ratios(s) ** 0.5, False),
+    "mae": Formula("MAE", _NUMBERS, "values", partial(_errors, 1), _ratios, False),
+    "r2": Formula("R²", _NUMBERS, "values", _spreads, _explained),
 }
+
+
+def guesses_of(name: str) -> int | None:
+    """The k of "map@<k>"."""
+    match = re.fullmatch(r"map@([1-9][0-9]{0,3})", name)
+    return int(match[1]) if match and int(match[1]) <= MOST_GUESSES else None
+
+
+def formula_named(name: str) -> Formula | None:
+    if count := guesses_of(name):
+        return Formula(name.upper(), _LABELS[1:], "ranking", partial(_precision_at, count), _ratios)
+    return FORMULAS.get(name)

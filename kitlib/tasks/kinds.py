@@ -3,7 +3,6 @@
 A new kind of target is a subclass of `Task`, listed in `TASKS`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -56,12 +55,12 @@ class Task:
         return pd.DataFrame({id: ids, **dict(zip(self.columns, pred.T, strict=True))})
 
     def decisions(self, pred: np.ndarray) -> np.ndarray:
-        """Which labels the predictions stand for."""
+        """Which labels the predictions, or soft labels, stand for."""
         return pred > 0.5
 
     def true_and_chosen(self, labels: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two masks of [row, class]."""
-        return labels > 0.5, self.decisions(pred)
+        return self.decisions(labels), self.decisions(pred)
 
     def loss_named(self, name: str) -> str:
         """The loss, if it suits the task. "cross_entropy", being the default, stands for the task's own."""
@@ -81,12 +80,14 @@ class Task:
         return self._surprise(labels, logits, gamma) + self._surprise(1 - labels, -logits, gamma)
 
     def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
-        """Each row's weight in each term. "balanced" evens out the classes of the rows in `epoch`."""
-        if class_weights == "balanced":
+        """Each row's weight in each term. `class_weights` has one for each class, or is None or "balanced",
+        which evens out the classes of the rows in `epoch`."""
+        if isinstance(class_weights, str):
             share = _shares(labels[epoch])
             absent, present = 0.5 / (1 - share), 1 / (2 * share)
         else:
-            absent, present = self._absent_and_present(class_weights or {})
+            present = np.ones(len(self.classes)) if class_weights is None else class_weights
+            absent, present = present if self.name == "binary" else (1, present)
         return (labels * present + (1 - labels) * absent).astype(np.float32)
 
     def _log_probabilities(self, logits: Array) -> Array:
@@ -97,11 +98,6 @@ class Task:
         if gamma is not None:  # The floor keeps the gradient finite for a gamma below 1.
             log_p = log_p * xp.maximum(-xp.expm1(log_p), 1e-12) ** gamma
         return -labels * log_p
-
-    def _absent_and_present(self, named: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
-        if unknown := [name for name in named if name not in self.classes]:
-            raise KitError(f"class_weights names {unknown}, but the classes are: {', '.join(self.classes)}.")
-        return np.ones(len(self.classes)), np.array([named.get(name, 1.0) for name in self.classes])
 
 
 class Multilabel(Task):
@@ -122,11 +118,6 @@ class Binary(Task):
     def true_and_chosen(self, labels: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         true, chosen = super().true_and_chosen(labels, pred)
         return np.hstack([~true, true]), np.hstack([~chosen, chosen])
-
-    def _absent_and_present(self, named: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
-        named = {self.classes[int(name)] if name in ("0", "1") else name: w for name, w in named.items()}
-        weights = super()._absent_and_present(named)[1]
-        return weights[:1], weights[1:]
 
 
 class Multiclass(Task):
@@ -156,10 +147,9 @@ class Multiclass(Task):
         return self._surprise(labels, logits, gamma).sum(axis=1, keepdims=True)
 
     def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
-        if class_weights == "balanced":
+        weights = np.ones(len(self.classes)) if class_weights is None else class_weights
+        if isinstance(class_weights, str):
             weights = 1 / (len(self.classes) * _shares(labels[epoch]))
-        else:
-            weights = self._absent_and_present(class_weights or {})[1]
         return (labels @ weights[:, None]).astype(np.float32)
 
     def _log_probabilities(self, logits: Array) -> Array:
@@ -189,9 +179,6 @@ class Regression(Task):
     def decisions(self, pred: np.ndarray) -> np.ndarray:
         return pred
 
-    def smoothed(self, labels: Array, amount: float) -> Array:
-        return labels
-
     def losses(self, name: str, labels: Array, logits: Array, focal_gamma: float) -> Array:
         xp, name, error = logits.__array_namespace__(), self.loss_named(name), logits - labels
         if name == "huber":
@@ -199,8 +186,6 @@ class Regression(Task):
         return xp.abs(error) if name == "mae" else error**2
 
     def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
-        if class_weights:
-            raise KitError("class_weights needs classes, but the target is a regression. Leave it as None.")
         return np.ones(labels.shape, np.float32)
 
 
@@ -218,9 +203,8 @@ class Ordinal(Regression):
     def grades(self) -> np.ndarray:
         """The number that each class stands for: its own, or for words 0, 1, 2, ..."""
         own = np.asarray(pd.to_numeric(list(self.classes), errors="coerce"), "float64")
-        return (
-            own if (np.diff(own) > 0).all() and np.isfinite(own).all() else np.arange(len(own), dtype=float)
-        )
+        rising = (np.diff(own) > 0).all() and np.isfinite(own).all()
+        return own if rising else np.arange(len(own), dtype=float)
 
     def labels(self, cells: pd.DataFrame) -> np.ndarray:
         codes = pd.Index(self.classes).get_indexer(cells.iloc[:, 0].astype(str))[:, None]
@@ -238,16 +222,14 @@ class Ordinal(Regression):
         positions = np.arange(len(self.classes))
         return self.nearest(labels) == positions, self.nearest(pred) == positions
 
-    def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
-        """`labels` are in their own units, so that they tell the grades."""
-        true, _ = self.true_and_chosen(labels, labels)
-        return Multiclass(self.classes).loss_weights(true, epoch, class_weights)
 
-
-TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Binary, Multiclass, Multilabel, Regression, Ordinal)
-}
+_KINDS: list[type[Task]] = [Binary, Multiclass, Multilabel, Regression, Ordinal]
+TASKS = {task.name: task for task in _KINDS}
 LOSSES = tuple(dict.fromkeys(name for task in TASKS.values() for name in task.loss_names))
+
+
+def is_soft(labels: np.ndarray, task: Task) -> bool:
+    return not task.scaled and bool(((labels != 0) & (labels != 1)).any())
 
 
 def sums_to_one(pred: np.ndarray) -> bool:

@@ -10,12 +10,18 @@ from numpy.typing import ArrayLike
 
 from kitlib._arguments import check_choice
 from kitlib._errors import KitError, some, warn
-from kitlib._functions import function_digest, function_name
-from kitlib.tasks.formulas import FORMULAS, Formula, has_both_classes, sorted_score
-from kitlib.tasks.kinds import TASKS, Binary, Ordinal, Task
+from kitlib._functions import function_name
+from kitlib.identity.digests import function_digest, same_function
+from kitlib.tasks.formulas import (
+    FORMULAS,
+    MOST_GUESSES,
+    Formula,
+    formula_named,
+    has_both_classes,
+    sorted_score,
+)
+from kitlib.tasks.kinds import TASKS, Binary, Ordinal, Task, is_soft, sums_to_one
 
-METRICS = tuple(FORMULAS)
-TITLES = {name: formula.title for name, formula in FORMULAS.items()}
 _FORM = "It is called as function(y, pred) with NumPy arrays, and must return one finite number."
 
 
@@ -23,7 +29,8 @@ class Metric:
     """A metric of your own, for wherever a metric's name is accepted.
 
     `y` and `pred` are flat for a single target, and have a column each for several. With several classes,
-    `y` holds each row's class number and `pred` a column for each class, as scikit-learn expects.
+    `y` holds each row's class number and `pred` a column for each class, as scikit-learn expects. Soft labels
+    come as shares, in the shape of `pred`.
 
     Args:
         function: `function(y, pred)` gives the score as one number.
@@ -47,7 +54,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        return TITLES[self.name] if self._digest is None else self.name
+        return formula.title if (formula := formula_of(self)) else self.name
 
     def to_dict(self) -> dict[str, Any]:
         """What a run stores of the metric.
@@ -79,10 +86,12 @@ class Metric:
         return metric
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Metric) and self.to_dict() == other.to_dict()
+        if not isinstance(other, Metric) or hash(self) != hash(other):
+            return False
+        return same_function(self._digest, other._digest) or same_function(other._digest, self._digest)
 
     def __hash__(self) -> int:
-        return hash(tuple(self.to_dict().values()))
+        return hash((self.name, self.higher_is_better))
 
     def __str__(self) -> str:
         return self.name
@@ -96,13 +105,14 @@ def as_metric(metric: object) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if callable(metric):
+        name = function_name(metric)
+        raise KitError(f"Say which way {name} points: metric=kit.Metric(function, higher_is_better=...).")
+    if not (isinstance(metric, str) and (formula := formula_named(metric))):
         raise KitError(
-            f"Say which way {function_name(metric)} points, with metric=kit.Metric(function, "
-            "higher_is_better=...)."
+            f"metric={metric!r} is not valid. Choose from: {', '.join(map(repr, FORMULAS))}, or "
+            f"'map@<k>' with k from 1 to {MOST_GUESSES}."
         )
-    check_choice("metric", metric, METRICS)
-    higher_is_better = FORMULAS[str(metric)].higher_is_better
-    return Metric.from_dict({"name": metric, "higher_is_better": higher_is_better, "digest": None})
+    return Metric.from_dict({"name": metric, "higher_is_better": formula.higher_is_better, "digest": None})
 
 
 def metric_for(metric: str | Metric, task: Task) -> Metric:
@@ -118,7 +128,7 @@ def metric_for(metric: str | Metric, task: Task) -> Metric:
 
 
 def formula_of(metric: Metric) -> Formula | None:
-    return FORMULAS[metric.name] if metric._digest is None else None
+    return formula_named(metric.name) if metric._digest is None else None
 
 
 def as_setting(metric: Metric) -> str | Metric:
@@ -135,6 +145,11 @@ def reads(metric: Metric) -> str | None:
     return formula.reads if (formula := formula_of(metric)) else None
 
 
+def scores_labels(metric: Metric) -> bool:
+    """Whether it can be given labels in place of probabilities, as a metric of the user's own may."""
+    return reads(metric) in (None, "decisions") or metric.name == "pf1"
+
+
 def sign_of(metric: Metric) -> int:
     """Times this, a higher score is a better one."""
     return 1 if metric.higher_is_better else -1
@@ -144,13 +159,13 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
     """Score predictions against labels, row for row.
 
     Args:
-        y: Labels or numbers in the shape of `pred`; or each row's class, as its column number.
+        y: Labels, shares or numbers in the shape of `pred`; or each row's class, as its column number.
         pred: A prediction for each row, or a column for each class, label or target.
         metric: "auc", "pauc" (ISIC 2024's area above 80% true-positive rate: 0.02 is chance and 0.2 perfect),
             "average_precision", "log_loss", "accuracy", "balanced_accuracy", "f1", "macro_f1", "pf1", "qwk",
-            "rmse", "mae", "r2" or a `Metric`.
-        task: As for `read_table`. It is needed only where `y` is one-hot, since that can be classes, of which
-            the likeliest is chosen, or separate labels, which are cut at 0.5.
+            "micro_f1", "f2", "map@<k>" (as in "map@5"), "kl", "rmse", "mae", "r2" or a `Metric`.
+        task: As for `read_table`. It is needed only where `y` is one-hot and `pred` does not add up to 1:
+            that can be classes, of which the likeliest is chosen, or separate labels, which are cut at 0.5.
 
     Returns:
         The score. With several columns, an area or an error is the mean over them.
@@ -166,7 +181,7 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
         raise KitError("y and pred hold the same rows in different orders. Pass pred.loc[y.index].")
     labels, values = _matrix(y, "y"), _matrix(pred, "pred")
     columns = values.shape[1]
-    kind = TASKS[task or _guess_task(labels, columns, as_metric(metric))]
+    kind = TASKS[task or _guess_task(labels, values, as_metric(metric))]
     if labels.shape[1] == 1 < columns and kind.exclusive:
         if not np.isin(labels, np.arange(columns)).all():
             raise KitError(f"pred has {columns} columns, so y must hold class numbers 0 to {columns - 1}.")
@@ -175,13 +190,13 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
         raise KitError(f"y has shape {np.shape(y)} and pred {np.shape(pred)}. Pass one prediction per label.")
     if kind.name != "regression" and (columns == 1) != (kind in (Binary, Ordinal)):
         raise KitError(f"task={task!r} does not suit a pred of {columns} column(s). Check both.")
-    if not kind.scaled and not np.isin(labels, (0, 1)).all():
+    if not kind.scaled and len(odd := np.unique(labels[(labels < 0) | (labels > 1)])):
         raise KitError(
-            f"y must hold 0 and 1, but holds {some(np.setdiff1d(labels, (0, 1)))}. Pass y == <the positive "
-            'class>, or for numbers a metric such as "rmse" or "qwk".'
+            f"y must hold 0 and 1, or shares between them, but holds {some(odd)}. Pass y == <the positive "
+            'class>, votes divided by their sum, or for numbers a metric such as "rmse" or "qwk".'
         )
-    if kind.exclusive and (labels.sum(axis=1) != 1).any():
-        raise KitError('With task="multiclass", each row of y must hold one 1. Pass task="multilabel".')
+    if kind.exclusive and not sums_to_one(labels):
+        raise KitError('With task="multiclass", each row of y must add up to 1. Pass task="multilabel".')
     names = np.arange(2 if kind is Binary else columns)
     if kind is Ordinal:  # A grade that is only ever predicted is a grade too.
         names = np.union1d(labels, values) if (values % 1 == 0).all() else np.unique(labels)
@@ -201,12 +216,7 @@ def score_matrix(y: np.ndarray, pred: np.ndarray, metric: str | Metric, task: Ta
     """`score` for [n, k] matrices. A mean leaves out the columns that have no score: see `left_out`."""
     metric = metric_for(metric, task)
     y, pred = (np.asarray(side, "float64").reshape(len(side), -1) for side in (y, pred))
-    (value,) = score_each(y, pred[None], metric, task)  # This also refuses what has no score.
-    if (formula := formula_of(metric)) and formula.reported:
-        import sklearn.metrics
-
-        value = formula.reported(sklearn.metrics, y, pred, task)
-    return float(value)
+    return float(score_each(y, pred[None], metric, task)[0])
 
 
 def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> np.ndarray:
@@ -223,7 +233,7 @@ def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> 
                 "or use fewer folds."
             )
         return scores
-    areas, y = [], y > 0.5
+    areas, y = [], task.decisions(y)
     for j in np.flatnonzero(has_both_classes(y)):
         sides = (np.sort(-preds[..., j].compress(side, axis=1)) for side in (y[:, j], ~y[:, j]))
         areas.append([sorted_score(ones, zeros, metric.name) for ones, zeros in zip(*sides, strict=True)])
@@ -240,7 +250,7 @@ def left_out(y: np.ndarray, pred: np.ndarray, metric: Metric, task: Task) -> lis
     if (formula := formula_of(metric)) is None:
         return []
     if formula.reads == "order":
-        undefined = ~has_both_classes(y > 0.5)
+        undefined = ~has_both_classes(task.decisions(y))
     else:
         undefined = np.isnan(formula.all_terms(formula.sums(y.astype("float64"), pred, task)))
     return [task.classes[j] for j in np.flatnonzero(undefined)] if len(undefined) > 1 else []
@@ -250,13 +260,22 @@ def left_out_note(names: list[str], metric: Metric) -> str:
     return f"The mean {metric.title} leaves out {some(names, 12)}, whose labels are the same in every row."
 
 
+def soft_labels_note(y: np.ndarray, metric: Metric, task: Task) -> str:
+    """How a metric that needs hard labels got them, if these are soft."""
+    if reads(metric) in (None, "probabilities") or not is_soft(y, task):
+        return ""
+    hard = "each row's largest share" if task.exclusive else "a share above 0.5"
+    return f'The labels are soft, and {metric.title} takes {hard} as true. "kl" scores the shares themselves.'
+
+
 def _call(metric: Metric, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
     if metric.function is None:
         raise KitError(
             f"The function of the metric '{metric.name}' is not stored with a run. Define it again, and pass "
             f"metric=kit.Metric({metric.name}, higher_is_better={metric.higher_is_better})."
         )
-    y = y.argmax(axis=1)[:, None] if task.exclusive else y if task.scaled else y.astype("int64")
+    if not (task.scaled or is_soft(y, task)):
+        y = y.argmax(axis=1)[:, None] if task.exclusive else y.astype("int64")
     arguments = [(side[:, 0] if side.shape[1] == 1 else side).copy() for side in (y, pred)]
     try:
         value = float(np.asarray(metric.function(*arguments)).item())
@@ -270,8 +289,8 @@ def _call(metric: Metric, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
     return value
 
 
-def _guess_task(labels: np.ndarray, columns: int, metric: Metric) -> str:
-    formula = formula_of(metric)
+def _guess_task(labels: np.ndarray, pred: np.ndarray, metric: Metric) -> str:
+    formula, columns = formula_of(metric), pred.shape[1]
     if labels.shape[1] == 1 < columns:
         return "multiclass"
     if formula is None and not np.isin(labels, (0, 1)).all():
@@ -280,12 +299,13 @@ def _guess_task(labels: np.ndarray, columns: int, metric: Metric) -> str:
         return formula.tasks[0]
     if columns == 1:
         return "binary"
-    if (labels.sum(axis=1) != 1).any() or (formula and "multiclass" not in formula.tasks):
+    if not sums_to_one(labels) or (formula and "multiclass" not in formula.tasks):
         return "multilabel"
-    if formula is None or ("multilabel" in formula.tasks and formula.reads != "order"):
-        warn(
-            "Each row of y holds one 1, so its columns were taken for classes, of which one is chosen. Pass "
-            'task="multiclass" to say so, or task="multilabel" to score each column by itself.'
+    differs = formula is None or ("multilabel" in formula.tasks and formula.reads not in ("order", "ranking"))
+    if differs and not sums_to_one(pred):
+        raise KitError(
+            'The rows of y add up to 1, but those of pred do not. Pass task="multiclass" to '
+            'choose one class in each row, or task="multilabel" to score each column by itself.'
         )
     return "multiclass"
 

@@ -7,9 +7,8 @@ import pytest
 import kitlib as kit
 from tests.compatibility.released import RELEASE, parameters, public_api, records, weight_layout
 
-API, WEIGHTS, REGISTERED = (
-    json.loads((RELEASE / "expected" / f"{name}.json").read_text())
-    for name in ("api", "weights", "registered")
+WEIGHTS, REGISTERED = (
+    json.loads((RELEASE / "expected" / f"{name}.json").read_text()) for name in ("weights", "registered")
 )
 
 
@@ -17,10 +16,12 @@ def by_position(listed):
     return [one for one in listed if not one.startswith(("keyword ", "**"))]
 
 
-def test_every_public_name_keeps_its_parameters_their_positions_and_their_defaults():
+@pytest.mark.parametrize("release", ["release_1", "release_2"])
+def test_every_public_name_keeps_its_parameters_their_positions_and_their_defaults(release):
+    api = json.loads((RELEASE.with_name(release) / "expected/api.json").read_text())
     today = {name: parameters(item) for name, item in public_api().items()}
-    assert API.keys() - today.keys() == set()
-    for name, released in API.items():
+    assert api.keys() - today.keys() == set()
+    for name, released in api.items():
         now = today[name]
         if released is None:
             assert now is None, f"{name} has become a method"

@@ -71,8 +71,8 @@ def test_a_blend_that_holds_a_stack_predicts_again(stored):
     if Version(sklearn.__version__).release < (1, 10):
         check(blend.predict(records(stored)[1]), "blend_test")
     else:  # Trees are fitted again from what is stored, and this version grows others.
-        with pytest.warns(kit.KitWarning, match="scikit-learn"):
-            assert blend.predict(records(stored)[1])["pred"].corr(blend.test["pred"]) > 0.9
+        with pytest.raises(kit.KitError, match=r"Use its \.test.*scikit-learn"):
+            blend.predict(records(stored)[1])
 
 
 def test_a_config_opens():

@@ -113,7 +113,14 @@ def test_the_users_fold_column_is_used_as_it_is():
     table = table_of([0, 1, 0, 1, 0, 1], fold=[1, 1, 0.0, 0, -1, -1])
     assert make_folds(table, k=2).frame["fold"].tolist() == [1, 1, 0, 0, -1, -1]
     with pytest.warns(KitWarning, match="own 'fold' column, with 2 folds, is used as it is"):
-        assert make_folds(table, k=3).frame["fold"].tolist() == [1, 1, 0, 0, -1, -1]
+        assert make_folds(table).frame["fold"].tolist() == [1, 1, 0, 0, -1, -1]
+    for options in ({"k": 3}, {"seed": 1}, {"duplicates": pd.DataFrame({"a": ["i0"], "b": ["i2"]})}):
+        with pytest.raises(KitError, match="replace=True"):
+            make_folds(table, **options)
+    with pytest.raises(KitError, match="No id in `duplicates`"):
+        make_folds(table, 2, duplicates=pd.DataFrame({"a": [0], "b": [2]}), replace=True)
+    with pytest.raises(KitError, match="from 2 to 100"):
+        make_folds(table, 101, replace=True)
     assert set(make_folds(table, k=3, replace=True).frame["fold"]) == {0, 1, 2}
 
 
@@ -124,7 +131,6 @@ def test_the_users_fold_column_is_used_as_it_is():
         (table_of([1, 1, 0, 0, 0, 0]), 3, "Only 2 groups have positives.*a fold with no positives"),
         (table_of([0, 1, 0, 0], fold=[0, 0, 1, 1]), 2, "Fold 1 has no positives"),
         (table_of([0, 1, 0, 1], [7, 7, 8, 8]), 3, "need 3 groups, and the table has 2"),
-        (table_of([0, 1, 0.5, 1]), 2, "i2 lie between 0 and 1"),
         (table_of([0, 1, 0, 1]), 1, "k=1 is not valid"),
         (read_table(pd.DataFrame({"id": [1, 2]}), "id"), 2, "no labels"),
     ],

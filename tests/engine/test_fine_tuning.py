@@ -46,7 +46,8 @@ def steps(noisy, simulate):
         shapes = step.lower().in_avals[0][1]
         batch = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), shapes)
         batch["images"] = random.integers(0, 255, shapes["images"].shape, np.uint8)
-        batch["labels"][::3], batch["weights"][:] = 1, 1
+        (target,) = batch["targets"]
+        target["labels"][::3], target["weights"][:] = 1, 1
         names = [
             "/".join(one.path.split("/")[-2:])
             for one in (*model.trainable_variables, *model.non_trainable_variables)
@@ -54,8 +55,8 @@ def steps(noisy, simulate):
         state, changes = step.initial_state(steps_per_epoch=2), []
         for _ in range(count):
             before = jax.tree.leaves(state["weights"])
-            inputs = step.placement.replicate(state), step.placement.split(batch)
-            state = to_host(step.compiled(*inputs, step.placement.replicate(np.array(RATE, np.float32)))[0])
+            inputs = step.placement.place(state), step.placement.split(batch)
+            state = to_host(step.compiled(*inputs, step.placement.place(np.array(RATE, np.float32)))[0])
             after = jax.tree.leaves(state["weights"])
             changes.append({name: b - a for name, a, b in zip(names, before, after, strict=True)})
         return step, changes

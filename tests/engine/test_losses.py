@@ -2,12 +2,18 @@ import numpy as np
 import pytest
 
 import kitlib as kit
-from kitlib.engine.step import mean_loss
+from kitlib.config.blueprint import Blueprint
+from kitlib.engine import losses
+from kitlib.inputs.targets import class_weights_of
 from kitlib.tasks.kinds import Binary, Multiclass
 from tests.support import LINEAR, head_of
 
 BINARY, THREE = Binary(("0", "1")), Multiclass(("a", "b", "c"))
 LABELS, P = np.array([[1.0], [0.0]]), np.array([[0.8], [0.4]])
+
+
+def mean_loss(config, task, *arrays):
+    return losses.mean_loss(Blueprint(config, task, {}).heads[0], *arrays)
 
 
 def binary_loss(weights=1.0, **settings):
@@ -42,14 +48,16 @@ def test_the_softmax_loss_by_hand():
 )
 def test_class_weights(targets, labels, weights, expected):
     found = targets.loss_weights(
-        np.array(labels, float), np.arange(len(labels)), kit.Config(class_weights=weights).class_weights
+        np.array(labels, float),
+        np.arange(len(labels)),
+        class_weights_of(targets, kit.Config(class_weights=weights).class_weights),
     )
     np.testing.assert_allclose(found[:, 0], expected, rtol=1e-6)
 
 
 def test_weights_for_an_unknown_class_are_refused():
     with pytest.raises(kit.KitError, match="a, b, c"):
-        THREE.loss_weights(np.eye(3), np.arange(3), {"z": 2})
+        class_weights_of(THREE, {"z": 2})
 
 
 def test_a_class_with_no_weight_is_not_learnt(fit, train):

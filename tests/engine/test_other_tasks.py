@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import kitlib as kit
-from kitlib.engine.losses import auxiliary_loss
+from kitlib.engine.losses import whole_loss
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import Examples
 from tests.support import LINEAR, TINY, folder_of, images_of, painted, relabelled, rows
@@ -122,7 +122,7 @@ def test_the_auxiliary_loss_leaves_out_missing_values(train):
     )
     examples = Examples(config, records)
     batches, logits = TrainingBatches(config, examples, 0, 1), np.random.default_rng(0).normal(size=(8, 4))
-    batch = records.table.frame.iloc[batches.rows(0)]
+    batch = records.table.frame.iloc[batches.examples(0)]
     ages, codes = (
         records.table.frame.query("fold == 1")["age"],
         batch["diagnosis"].map({"keratosis": 0, "melanoma": 1, "nevus": 2}),
@@ -131,7 +131,7 @@ def test_the_auxiliary_loss_leaves_out_missing_values(train):
     surprise = [-log_p[row, int(code)] for row, code in enumerate(codes) if code == code]
     squares = (logits[:, 3] - (batch["age"] - ages.mean()) / ages.std(ddof=0)) ** 2
     assert 0 < len(surprise) < 8 and squares.isna().any()
-    found = auxiliary_loss(examples.blueprint(config), batches.inputs(0, {})["auxiliary"], logits)
+    found = whole_loss(examples.blueprint(config).heads[1:], batches.inputs(0, {})["targets"][1:], logits)
     assert found == pytest.approx(0.5 * np.mean(surprise) + 2 * squares.mean(), rel=1e-5)
 
 
@@ -181,4 +181,6 @@ def test_a_class_that_a_short_epoch_lacks_gets_its_weight_from_all_rows(train):
     )
     config = LINEAR.replace(class_weights="balanced", epoch_size=8)
     batches = TrainingBatches(config, Examples(config, rare), 0, 1)
-    assert max(batches.inputs(step, {})["weights"].max() for step in range(60)) == pytest.approx(48 / 4)
+    assert max(
+        batches.inputs(step, {})["targets"][0]["weights"].max() for step in range(60)
+    ) == pytest.approx(48 / 4)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import kitlib as kit
-from kitlib.hardware import devices as hardware
-from kitlib.hardware import machine
+from kitlib.hardware import devices as hardware, machine
 from kitlib.hardware.mesh import Placement, to_host
 
 
@@ -156,5 +155,5 @@ def test_a_step_that_overwrites_its_state_leaves_the_hosts_arrays_alone(simulate
     placement, memory = Placement(simulate(2)), np.zeros(4064, np.uint8)
     first = np.ndarray(1000, np.float32, memory, -memory.ctypes.data % 64)
     step = jax.jit(lambda state: state + 1, donate_argnums=0)
-    saved = to_host(state := step(placement.replicate(first)))
+    saved = to_host(state := step(placement.place(first)))
     assert to_host(step(step(state)))[0] == 3 and (saved == 1).all() and not first.any()

@@ -23,12 +23,14 @@ print("\\n", hardware.replicas, hardware.hosts, len(run.oof), len(set(rows)))
 
 
 @pytest.mark.slow
-def test_two_hosts_with_four_devices_match_one_with_eight(fit, noisy, test, simulate, tmp_path):
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_hosts_with_four_devices_match_one_with_eight(shard, fit, noisy, test, simulate, tmp_path):
     config = TINY.replace(
         epochs=1,
         epoch_size=320,
         augment=kit.Augment.named("light").replace(mixup=1.0),
         tta=2,
+        shard=shard,
         learning_rate=1e-3,
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -61,7 +63,10 @@ def test_two_hosts_with_four_devices_match_one_with_eight(fit, noisy, test, simu
     assert not (tmp_path / "host1").exists()
 
     simulate(8)
-    alone, together = fit(config, noisy, test, folds=[0]), kit.load_run(tmp_path / "host0")
+    alone, together = (
+        fit(config.replace(shard=False), noisy, test, folds=[0]),
+        kit.load_run(tmp_path / "host0"),
+    )
     assert together.oof["image_name"].equals(alone.oof["image_name"]) and alone.oof["pred"].std() > 0.02
     np.testing.assert_allclose(together.oof["pred"], alone.oof["pred"], atol=1e-3)
     with pytest.warns(kit.KitWarning, match="alone"):

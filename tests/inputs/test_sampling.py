@@ -54,5 +54,7 @@ def test_the_steps_follow_the_resampled_rows(fit, train):
 
 def test_the_tables_row_order_changes_no_batch(train):
     shuffled = kit.open_records(folder_of(train), table_of(train.table.frame.sample(frac=1, random_state=0)))
-    ids = [r.ids[TrainingBatches(TINY, Examples(TINY, r), 0, 8).rows(1)].tolist() for r in (train, shuffled)]
+    ids = [
+        r.ids[TrainingBatches(TINY, Examples(TINY, r), 0, 8).examples(1)].tolist() for r in (train, shuffled)
+    ]
     assert ids[0] == ids[1]

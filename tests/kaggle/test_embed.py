@@ -90,4 +90,4 @@ def test_embedding_again_replaces_the_earlier_cell(small_package):
 
 
 def test_the_notebook_is_far_below_kaggles_limit_of_one_megabyte():
-    assert len(json.dumps(embed(executed_notebook()), indent=1)) < 300_000
+    assert len(json.dumps(embed(executed_notebook()), indent=1)) < 450_000

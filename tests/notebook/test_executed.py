@@ -12,8 +12,7 @@ import kitlib as kit
 from kitlib._files import PACKAGE
 from tests import competitions
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
-from tools import notebook_files as files
-from tools import standalone
+from tools import notebook_files as files, standalone
 
 pytest.importorskip("nbclient")
 pytest.importorskip("ipykernel")
@@ -41,7 +40,7 @@ def refuse(event, arguments):
 
 sys.addaudithook(refuse)
 """
-TRAINING = {"CONFIG": QUICK, "SIMULATE": 8, "HOURS": None}
+TRAINING = {"CONFIG": QUICK, "SIMULATE": 8, "HOURS": None, "BASELINE": None}
 
 
 class Version:
@@ -159,6 +158,21 @@ def test_04_blends_and_predicts_a_hidden_test_set_with_a_bad_file(save_version, 
     assert check_submission(inference.submission, hidden / "sample_submission.csv")["target"].nunique() > 1
 
 
+def test_04_blends_and_submits_by_the_metric_of_03s_recipe_unless_it_has_its_own(save_version, data, records):
+    inputs = {SIIM: data[0], "records": records.output}
+    training = save_version("03_train_kfold", inputs, {**TRAINING, "CONFIG": {**QUICK, "metric": "accuracy"}})
+    run = kit.load_run(training.output / "siim-isic-2020/runs/baseline")
+    labels = (run.test.set_index("image_name")["pred"] > 0.5).astype(int).to_dict()
+    inputs["03"] = training.output
+    same = save_version("04_inference", inputs, {"STACK": False})
+    assert "held-out accuracy" in same.text
+    for version in (training, same):
+        assert pd.read_csv(version.submission, index_col=0)["target"].to_dict() == labels
+    other = save_version("04_inference", inputs, {"METRIC": "auc"})
+    assert "stack: out-of-fold auc" in other.text and "held-out AUC" in other.text
+    assert not pd.read_csv(other.submission)["target"].isin([0, 1]).all()
+
+
 def test_04_gives_a_valid_submission_for_the_isic_2024_stub(save_version, real_data, whole):
     stub = real_data / "isic2024"
     inputs = {"competitions/isic-2024-challenge": stub, "run": whole.output / "siim-isic-2020/runs/baseline"}
@@ -214,3 +228,20 @@ def test_another_competition_needs_only_the_settings_of_02(save_version, tmp_pat
     sample = pd.read_csv(folder / "sample_submission.csv")
     for submission in (pd.read_csv(one.submission) for one in (training, last)):
         assert submission.iloc[:, 0].equals(sample.iloc[:, 0]) and submission.dtypes.equals(sample.dtypes)
+
+
+def test_the_notebooks_make_a_first_entry_and_fuse_the_pictures_of_a_case(save_version, tmp_path):
+    inputs = {"competitions/other": (folder := competitions.milk10k(tmp_path / "data"))}
+    layout = {"id": "isic_id", "target": "dx", "case": "lesion_id", "slot": "image_type"}
+    settings = {"LAYOUT": layout, "METRIC": "macro_f1", "SIZE": 16, "K": 2}
+    inputs["02"] = save_version("02_tfrecords", inputs, settings).output
+    fused = {**TRAINING, "CONFIG": {**QUICK, "batch_size": 1}, "FUSE": "concat"}
+    fused["BASELINE"] = {"hours": 0.02, "backbone": "tiny"}  # Too short for fine-tuning.
+    training = save_version("03_train_kfold", inputs, fused)
+    assert "An example is a case of up to 2 images" in training.text
+    assert "probe_16px: held-out macro_f1" in training.text
+    last = save_version("04_inference", {**inputs, "03": training.output})
+    submission = pd.read_csv(last.submission)
+    assert submission["lesion_id"].equals(pd.read_csv(folder / "sample_submission.csv")["lesion_id"])
+    assert "blend: held-out macro_f1" in last.text
+    assert submission.equals(pd.read_csv(training.submission))

@@ -119,7 +119,7 @@ def test_the_demo_can_be_asked_for_whatever_is_attached(leaves, small_demo):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"label": "sick"}, "Choose from: 'id', 'target'"),
+        ({"label": "sick"}, "Choose from: 'id', .*'target'"),
         ({"train": "labels.csv"}, "labels.csv' does not exist.*holds: sample_submission.csv"),
         ({"data": "leafs"}, "is no folder. Attached: leaves"),
         ({"work": "drive"}, "is for Colab"),

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from tools import notebook_files as files
-from tools import standalone
+from tools import notebook_files as files, standalone
 
 nbformat = pytest.importorskip("nbformat")
 

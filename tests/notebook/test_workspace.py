@@ -2,6 +2,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -10,6 +11,7 @@ from kitlib import __main__ as command
 from kitlib.data.records.records import stored_images
 from kitlib.hardware import devices as hardware
 from kitlib.notebook import places, recipes
+from kitlib.scoring.predictions import output_of
 from tests.notebook.kaggle_machine import QUICK, SIIM, attach, check_submission, public_records
 
 
@@ -185,6 +187,7 @@ def test_parts_merge_and_unreadable_test_images_are_filled(root, data, capsys):
     assert run.complete and run.path == space.folder / "runs/quick"
     predictions = space.predict(run)
     assert predictions.attrs["filled"] == [broken.stem]
+    assert output_of(predictions) == output_of(run.oof) is not None
     check_submission(space.write_submission(predictions), data / "sample_submission.csv")
     with pytest.raises(kit.KitError, match=broken.stem):
         space.predict(run, on_bad="raise")
@@ -265,3 +268,18 @@ def test_an_output_that_came_back_as_a_zip_is_read(root, data, tmp_path):
     Path(archive).write_bytes(b"cut short")
     with pytest.raises(kit.KitError, match=r"_output_\.zip' is damaged"):
         kit.workspace()
+
+
+def test_the_metric_tells_the_task_and_the_test_records_take_the_training_scale(tmp_path):
+    for part, count in (("train", 30), ("test", 2)):
+        (tmp_path / "data" / part).mkdir(parents=True)
+        ids = [f"{part}{number}" for number in range(count)]
+        pd.DataFrame({"id": ids, "y": range(count)}).to_csv(tmp_path / f"data/{part}.csv", index=False)
+        for number, id in enumerate(ids):
+            np.save(tmp_path / f"data/{part}/{id}.npy", np.full((8, 8), 100 * number, "uint16"))
+    spaces = [
+        kit.workspace(tmp_path / "data", tmp_path / "work", id="id", target="y", metric=metric)
+        for metric in ("map@5", "qwk", "mae")
+    ]
+    assert [space.train.task for space in spaces] == ["multiclass", "ordinal", "regression"]
+    assert [stored_images(one).preprocessing.value_range for one in spaces[2].records(8)] == [(0, 4095)] * 2

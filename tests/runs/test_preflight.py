@@ -58,12 +58,34 @@ def test_the_users_own_functions_reach_the_compiler(train):
         kit.preflight(LINEAR.replace(loss=lambda y, p: (y - p).mean()), train, "v5e-1")
 
 
-def test_without_libtpu_nothing_is_checked(train, monkeypatch):
+def test_without_libtpu_a_small_model_is_not_said_to_fit(train, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: version("absent" if name == "libtpu" else name))
     report = kit.preflight(CONFIG, train)
     assert (report.fits, report.memory_per_chip) == (None, None)
     assert "not checked" in repr(report) and 'pip install "jax[tpu]==' in repr(report)
+
+
+def hoarding():
+    """Its state takes 32 GiB."""
+    import keras
+
+    class Hoarding(keras.optimizers.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.hoard = self.add_variable((2**17, 2**16))
+
+    return Hoarding()
+
+
+def test_shapes_alone_show_that_a_model_is_too_large_and_what_would_help(train, monkeypatch):
+    monkeypatch.setattr(compiler, "why_unavailable", lambda: "No compiler.")
+    config = CONFIG.replace(optimizer=hoarding)
+    report = kit.preflight(config, train)
+    assert report.fits is False and report.memory_per_chip > 32 * compiler.GIB
+    assert "does not fit" in repr(report) and "Use shard=True" in " ".join(repr(report).split())
+    sharded = kit.preflight(config.replace(shard=True), train)
+    assert sharded.fits is None and "take 6.0" in sharded.reason
 
 
 def test_a_crash_of_the_compiler_is_not_checked(train, monkeypatch):

@@ -9,7 +9,8 @@ import pandas as pd
 
 from kitlib.data.tables.table import Table, label_matrix, target_columns, task_of
 from kitlib.scoring.ensemble import pool_cases
-from kitlib.scoring.submission import predictions_frame
+from kitlib.scoring.predictions import Output
+from kitlib.tasks.metrics import metric_for
 
 CLASSES = {"binary": ("0", "1"), "multiclass": ("bcc", "mel", "nv"), "multilabel": ("ETT - Abnormal", "CVC")}
 NUMBERS = {"regression": ("mass",), "ordinal": tuple("01234")}
@@ -57,6 +58,7 @@ def images_of(table):
 class FakeRun:
     complete = True
     caveats = ()
+    checksum = "0"
 
     def __init__(self, name, skill=1.0, task="binary", metric="auc", rows=400, path=None, case_pool=None):
         self.settings = {"name": name, "skill": skill, "task": task, "metric": metric, "rows": rows}
@@ -98,7 +100,8 @@ class FakeRun:
         ids, pred = table.ids, self._predict(table, images).iloc[:, 1:].to_numpy()
         if table.case:
             ids, pred = pool_cases(table.frame[table.case], pred, self.case_pool)
-        return predictions_frame(self.table, table.case or table.id, ids, pred)
+        output = Output.of(self.table, metric_for(self.metric, task_of(self.table)))
+        return output.frame(table.case or table.id, ids, pred)
 
     def _predict(self, table, images):
         columns = task_of(self.table).columns

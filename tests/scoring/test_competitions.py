@@ -10,7 +10,8 @@ import pytest
 from kitlib import KitError, KitWarning, make_folds, read_table, write_submission
 from kitlib.data.tables.table import case_table, label_matrix
 from kitlib.scoring.intervals import score_table_rows
-from kitlib.scoring.submission import predictions_frame
+from kitlib.scoring.predictions import Output
+from kitlib.tasks.metrics import as_metric
 
 pytestmark = [
     pytest.mark.filterwarnings("error::kitlib.KitWarning"),
@@ -88,7 +89,10 @@ def test_a_table_leads_to_its_submission(name, saved, submit):
     rows = case_table(table)
     pred = label_matrix(rows) + 0.125 * (table.task in ("regression", "ordinal"))
     wanted = [f"|{id.removeprefix('test/').removesuffix('.jpg')}" in sample for id in rows.ids]
-    assert submit(predictions_frame(table, rows.id, rows.ids[wanted], pred[wanted]), sample) == expected
+    assert (
+        submit(Output.of(table, as_metric(metric)).frame(rows.id, rows.ids[wanted], pred[wanted]), sample)
+        == expected
+    )
 
 
 def test_a_class_that_training_lacked_gets_a_column(submit):
@@ -113,9 +117,11 @@ def test_grades_and_labels_from_a_file_are_told_by_an_argument(submit):
     assert submit(labels, "id,y|a,0|b,0 1", separator=" ") == "id,y|a,2 7|b,"
 
 
-def test_where_every_training_row_has_a_label_so_has_every_submitted_one(submit):
+@pytest.mark.parametrize(("metric", "cell"), [("auc", "a"), ("f1", "")])
+def test_a_row_gets_its_likeliest_label_unless_the_metric_scored_it_with_none(submit, metric, cell):
     table = read_table(pd.DataFrame({"id": [1, 2], "y": ["a;b", "b"]}), "id", "y", separator=";")
-    assert submit(predictions_frame(table, "id", ["x"], np.array([[0.3, 0.1]])), "id,y|x,b") == "id,y|x,a"
+    predictions = Output.of(table, as_metric(metric)).frame("id", ["x"], np.array([[0.3, 0.1]]))
+    assert submit(predictions, "id,y|x,b") == f"id,y|x,{cell}"
 
 
 def test_the_suffix_names_the_format(tmp_path, monkeypatch):

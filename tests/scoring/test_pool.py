@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kitlib import KitError
-from kitlib.data.tables.table import Table
+from kitlib import KitError, read_table
+from kitlib.data.tables.table import Table, held_out_parts
 from kitlib.scoring.combining.blend import blend
 from tests.scoring.fakes import FakeRun
 
@@ -107,6 +107,14 @@ def test_what_is_not_a_member(members):
         blend(members)
 
 
-def test_one_fold_cannot_be_held_out(runs):
-    with pytest.raises(KitError, match="one fold"):
-        blend([run.oof.query("fold == 0") for run in runs])
+def test_a_single_fold_is_held_out_in_parts_that_keep_groups_whole():
+    rows = pd.DataFrame({"id": range(200), "target": np.arange(200) // 2 % 2, "fold": 3})
+    table = read_table(rows.assign(patient=np.arange(200) // 2), "id", "target", "patient")
+    noise = {seed: rows.assign(pred=np.random.default_rng(seed).random(200)) for seed in range(40)}
+    found = blend(noise, table)
+    assert found.score < 0.6 < found.in_sample_score and set(found.oof["fold"]) == {3}
+    parts = table.frame.assign(part=held_out_parts(table))
+    assert parts.groupby("patient")["part"].nunique().max() == 1
+    assert parts.groupby("part")["target"].sum().tolist() == [20] * 5
+    with pytest.raises(KitError, match="one group"):
+        blend(noise, read_table(rows.assign(patient="p"), "id", "target", "patient"))

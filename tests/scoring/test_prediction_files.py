@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kitlib import KitError, KitWarning, compare, read_table, write_submission
+from kitlib import KitError, compare, read_table, write_submission
 from kitlib.data.tables.table import label_matrix
 from kitlib.scoring.pool import line_up, line_up_tests
 from tests.scoring.fakes import FakeRun
@@ -59,14 +59,28 @@ def test_another_column_is_never_taken_for_the_labels_in_silence():
     run = FakeRun("a", rows=40)
     male = run.oof.drop(columns="target").assign(is_male=[0, 1] * 20)
     assert compare(male, male, run.table).scores.score[0] == compare(male, run).scores.score[1]
-    with pytest.warns(KitWarning, match="'is_male', was taken for the labels"):
+    with pytest.raises(KitError, match="table="):
         compare(male, male)
 
 
-def test_one_hot_labels_in_a_file_warn_where_the_task_matters():
+def test_further_columns_are_passed_over():
+    rows = pd.DataFrame({"note": "x", "name": list("abcd"), "target": [0, 1] * 2, "pred": 0.5})
+    test = pd.DataFrame({"age": [30.5, 41.0], "target": [0.25, 0.75], "name": ["t", "u"]})
+    for file in (test, test.drop(columns="age").rename(columns={"target": "risk"}).assign(note="x")):
+        (found,) = line_up_tests(line_up([(rows, file)], None)).values()
+        assert found["pred"].to_dict() == {"t": 0.25, "u": 0.75}
+    with pytest.raises(KitError, match="Any of age, risk may hold"):
+        line_up([(rows, test.rename(columns={"target": "risk"}))], None)
+
+
+def test_a_class_named_na_is_read_where_the_predictions_name_it(tmp_path):
+    (file := tmp_path / "oof.csv").write_text("id,region,pred_EU,pred_NA\na,NA,0.1,0.9\nb,EU,0.8,0.2\n")
+    assert label_matrix(line_up([file], None).table).tolist() == [[0, 1], [1, 0]]
+
+
+def test_one_hot_labels_in_a_file_are_classes_where_the_task_matters():
     rows = pd.DataFrame({"id": range(4), "a": [0, 1] * 2, "b": [1, 0] * 2, "pred_a": 0.4, "pred_b": 0.3})
-    with pytest.warns(KitWarning, match='task="multiclass"'):
-        assert compare(rows, rows, metric="accuracy").scores.score[0] == 0
+    assert compare(rows, rows, metric="accuracy").scores.score[0] == 0.5
     table = read_table(rows, "id", ["a", "b"], task="multiclass")
     assert compare(rows, rows, table, metric="accuracy").scores.score[0] == 0.5
 

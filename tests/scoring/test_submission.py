@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kitlib import KitError, KitWarning
+from kitlib import KitError
 from kitlib.scoring.submission import write_submission
 
 BINARY = pd.DataFrame({"id": ["007", "1e3"], "pred": [0.25, 1 / 3 + 0.5]})
@@ -47,14 +47,48 @@ def test_a_binary_target_as_labels_or_two_columns(submit):
     assert submit(BINARY[:1], "id,dog,cat|007,0,0", classes=("cat", "dog")) == "id,dog,cat|007,0.25,0.75"
 
 
-def test_doubtful_labels_are_written_with_a_warning(submit):
-    with pytest.warns(KitWarning, match="do not sum to 1"):
-        submit(CLASSES.assign(pred_2=0.9), "id,y|007,0|1e3,0")
-    with pytest.warns(KitWarning, match="holds numbers"):
-        assert (
-            submit(CLASSES.rename(columns={"pred_10": "pred_mel"}), "id,y|007,0|1e3,0")
-            == "id,y|007,mel|1e3,3"
-        )
+def test_words_for_a_sample_of_numbers_need_the_classes(submit):
+    words, sample = CLASSES.rename(columns={"pred_10": "pred_mel"}), "id,y|007,0|1e3,0"
+    with pytest.raises(KitError, match=r"holds numbers.*classes="):
+        submit(words, sample)
+    assert submit(words, sample, classes=[3, "mel", 2]) == "id,y|007,mel|1e3,3"
+    assert submit(words, sample, classes=[7, 8, 9]) == "id,y|007,8|1e3,7"
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "written"),
+    [
+        ("2 3", {}, ["10 2", "3 2"]),
+        ("2 3 new", {"classes": [3, 10, 2]}, ["10 2 3", "3 2 10"]),
+        ('"2,3"', {}, ['"10,2"', '"3,2"']),
+        ("2", {"top": 9, "separator": "/"}, ["10/2/3", "3/2/10"]),
+        ("2 3", {"top": 1}, ["10", "3"]),
+    ],
+)
+def test_ranked_guesses_follow_the_sample_or_top(cell, options, written, submit):
+    assert submit(CLASSES, f"id,y|007,{cell}|1e3,{cell}", **options) == "id,y|007,{}|1e3,{}".format(*written)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "cell", "top", "message"),
+    [
+        (BINARY, "0", 2, "needs predictions for several classes"),
+        (CLASSES, "3 0.25", None, "confidences"),
+        (CLASSES.rename(columns={"pred_3": "pred_blue tit"}), "robin", 2, "'blue tit' hold"),
+        (CLASSES, "3", 0, "from 1 to 1000"),
+    ],
+)
+def test_guesses_that_cannot_be_ranked_are_refused(predictions, cell, top, message, submit):
+    with pytest.raises(KitError, match=message):
+        submit(predictions, f"id,y|007,{cell}|1e3,{cell}", top=top)
+
+
+def test_label_lists_and_names_are_copied_from_a_file_in_any_encoding(tmp_path):
+    for cells, options in ((["1,0", "2,10"], {"separator": ","}), (["NA", "берёза"], {"encoding": "cp1251"})):
+        labels, file = pd.DataFrame({"id": ["a", "b"], "y": cells}), tmp_path / "labels.csv"
+        labels.to_csv(file, index=False, encoding=options.get("encoding"))
+        out = write_submission(file, file, tmp_path / "out.csv", **options)
+        assert pd.read_csv(out, dtype=str, keep_default_na=False)["y"].tolist() == cells
 
 
 @pytest.mark.parametrize(
@@ -67,6 +101,8 @@ def test_doubtful_labels_are_written_with_a_warning(submit):
         (BINARY.assign(pred=[np.nan, 1]), "id,y|007,0|1e3,0", "NaN.*007"),
         (BINARY.assign(pred=[0, np.inf]), "id,y|007,0|1e3,0", "infinity.*1e3"),
         (BINARY, "id,y|007,cat|1e3,cat", "classes="),
+        (CLASSES.assign(pred_2=0.9), "id,y|007,0|1e3,0", "separator=.*classes="),
+        (BINARY.assign(pred=[0, 1]), "id,y|007,2|1e3,1", "classes="),
         (CLASSES, "id,a,b|007,0,0|1e3,0,0", "columns a, b"),
         (BINARY.rename(columns={"pred": "p"}), "id,y|007,0|1e3,0", "need a column 'pred'"),
         (None, "id,y|007,0", "no test predictions"),

@@ -26,7 +26,7 @@ def test_one_threshold_is_the_best_there_is_and_folds_are_cut_by_the_others(metr
     assert tuned.score == pytest.approx(f1_score(oof.target, oof.pred > cuts))
     assert tuned.fold_thresholds[2].item() == tune_thresholds(oof[oof.fold != 2], metric).thresholds.item()
     assert tuned.test.pred.tolist() == (run.test.pred > tuned.thresholds.item()).astype(int).tolist()
-    assert tuned.predict(*make_test()).iloc[::-1].pred.tolist() == tuned.test.pred.tolist()
+    assert tuned.predict(*make_test()).pred.tolist() == tuned.test.pred.tolist()
 
 
 def test_on_noise_the_held_out_score_stays_at_chance_and_the_in_sample_one_rises():
@@ -66,7 +66,7 @@ def test_a_users_cost_is_minimised():
 
 @pytest.mark.parametrize(
     ("task", "metric", "message"),
-    [("multiclass", None, "no thresholds"), ("regression", None, "no thresholds"), ("binary", "auc", "'?f1")],
+    [("regression", None, "no thresholds"), ("binary", "auc", "'?f1")],
 )
 def test_what_has_no_thresholds_is_refused(task, metric, message):
     with pytest.raises(KitError, match=message):

@@ -38,8 +38,8 @@ def clock(monkeypatch):
     """The machine's age in hours, which goes up by one with each checkpoint. Each is on disk by then."""
     hours, save = [0], Saver.save
 
-    def slow_save(saver, write, checkpoint=False):
-        save(saver, write, checkpoint=checkpoint)
+    def slow_save(saver, fold, write, checkpoint=False):
+        save(saver, fold, write, checkpoint=checkpoint)
         wait(saver._writes)
         hours[0] += checkpoint
 

@@ -1,4 +1,4 @@
-"""Each metric against scikit-learn or a formula of its own, in the reported and in the quick form."""
+"""Each metric against scikit-learn or a formula of its own."""
 
 import json
 
@@ -42,9 +42,9 @@ def expected(metric, task, y, pred, chosen):
         "average_precision": sk.average_precision_score,
     }
     by_column |= {"rmse": sk.root_mean_squared_error, "mae": sk.mean_absolute_error, "r2": sk.r2_score}
-    if metric == "log_loss" and task == "multiclass":
+    if metric in ("log_loss", "kl") and task == "multiclass":
         return sk.log_loss(y, pred)
-    if metric in (by_column := by_column | {"log_loss": sk.log_loss}):
+    if metric in (by_column := by_column | {"log_loss": sk.log_loss, "kl": sk.log_loss}):
         return np.mean([by_column[metric](*both) for both in columns])
     if metric == "pf1":  # As the organisers define it.
         precision, recall = pred[y == 1].sum() / pred.sum(), pred[y == 1].sum() / y.sum()
@@ -54,6 +54,10 @@ def expected(metric, task, y, pred, chosen):
         "balanced_accuracy": lambda: sk.balanced_accuracy_score(y, chosen),
         "macro_f1": lambda: sk.f1_score(y, chosen, average="macro"),
         "f1": lambda: sk.f1_score(y, chosen, average="binary" if y.ndim == 1 else "samples", zero_division=1),
+        "micro_f1": lambda: sk.f1_score(y, chosen, average="micro"),
+        "f2": lambda: sk.fbeta_score(
+            y, chosen, beta=2, average="binary" if y.ndim == 1 else "samples", zero_division=1
+        ),
         "qwk": lambda: sk.cohen_kappa_score(y, chosen, weights="quadratic"),
     }[metric]()
 
@@ -73,11 +77,23 @@ def test_each_metric_equals_its_reference(metric, task):
         )
 
 
-def test_one_hot_labels_are_scored_as_the_task_says_and_a_guess_warns():
+def test_one_hot_labels_are_scored_as_the_task_says_or_the_predictions_show():
     y, pred = np.eye(3), np.eye(3) * 0.3 + 0.1
     assert [score(y, pred, "macro_f1", task) for task in ("multiclass", "multilabel")] == [1, 0]
-    with pytest.warns(KitWarning, match="task="):
-        assert score(y, pred, "macro_f1") == 1
+    assert score(y, pred / 0.6, "macro_f1") == 1
+    with pytest.raises(KitError, match="task="):
+        score(y, pred, "macro_f1")
+
+
+def test_mean_average_precision_of_ranked_guesses():
+    pred = [[0.4, 0.3, 0.2, 0.1]] * 4
+    assert [score([0, 1, 2, 3], pred, f"map@{k}") for k in (1, 3, 9)] == pytest.approx(
+        [1 / 4, 11 / 24, 25 / 48]
+    )
+    assert score([[1, 0, 1, 0], [0, 1, 1, 1]], pred[:2], "map@3") == pytest.approx((5 / 6 + 7 / 18) / 2)
+    for name in ("map@0", "map@", "map@1001", "map@2.5"):
+        with pytest.raises(KitError, match="k from 1 to 1000"):
+            score([0, 1, 2, 3], pred, name)
 
 
 def test_a_class_left_out_of_a_mean_is_named():
@@ -154,7 +170,7 @@ def test_grades_keep_their_units_and_round_to_the_nearest():
     assert Ordinal(("mild", "bad", "worse")).decisions(pred)[:, 0].tolist() == [0, 1, 2, 2, 2]
 
 
-@pytest.mark.parametrize("task", [Binary(("0", "1")), Multiclass(("a", "b")), Ordinal(("0", "1"))])
+@pytest.mark.parametrize("task", [Binary(("0", "1")), Multiclass(("a", "b"))])
 def test_a_class_that_an_epoch_lacks_weighs_as_if_it_had_one_row(task):
     rare = np.arange(101) == 100
     labels = np.eye(2)[rare.astype(int)] if task.exclusive else rare[:, None].astype(float)

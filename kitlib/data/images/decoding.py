@@ -1,25 +1,28 @@
-"""From the bytes of an image file to upright RGB, and on to the JPEG that a record holds."""
+"""From the bytes of an image file to upright RGB, and on to the JPEG or PNG that a record holds."""
 
 import io
 import math
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from kitlib._arguments import check_choice, whole_number
+from kitlib._arguments import check_choice, real_number, whole_number
 from kitlib._errors import KitError
-from kitlib._functions import function_digest, function_name
+from kitlib._functions import function_name
 from kitlib.data import limits
 from kitlib.data.images.formats import open_picture, to_rgb
-from kitlib.data.images.levels import Picture
+from kitlib.data.images.levels import DECODER, Picture, Range, Reading, Span, UnknownScale, plain_range
+from kitlib.identity.digests import doubt_about, function_digest, same_function
 
 FITS = ("crop", "squash", "pad")
-DECODER = 2  # Raised whenever a correction gives some file other pixels.
-Preprocess = Callable[[Image.Image], Image.Image]
+Preprocess = Callable[..., Image.Image]  # Of the image, or of the image and its row.
 _FORM = (
-    "It must take a Pillow image and return one, as in preprocess=lambda image: image.crop((0, 0, 800, 600))."
+    "It must take a Pillow image and return one, as lambda image: image.crop((0, 0, 800, 600)) does. "
+    "It may take (image, row)."
 )
 # A reduced decode may fall this far short of the size wanted: 4000 px at 1/8 scale are 500, which do for 512.
 _ENOUGH = 0.97
@@ -64,23 +67,64 @@ def preprocess_id(preprocess: Preprocess | None) -> str | None:
     return f"{function_name(preprocess)}:{function_digest(preprocess)}"
 
 
+def preprocess_difference(trained_on: str | None, given: str | None) -> str:
+    """Of two `preprocess_id`s, the end of a sentence. Empty if they are of the same function."""
+    name, _, digest = str(trained_on).partition(":")
+    own_name, _, own_digest = str(given).partition(":")
+    if name == own_name and (same_function(digest, own_digest) or same_function(own_digest, digest)):
+        return ""
+    before = "another version of it" if name == own_name else f"preprocess={name}"
+    doubt = doubt_about(own_name, own_digest) or doubt_about(name, digest)
+    return f"preprocess={own_name}, and the training records were written with {before}. {doubt}".strip()
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """How a picture became a record. The defaults are what files from before a field existed mean."""
 
     size: int | tuple[int, int]
     fit: str = "crop"
-    quality: int = 94
+    quality: int | str = 94
     preprocess: str | None = None
     decoder: int = 1
     bits: int | None = None
+    guessed: bool = False  # For other people's records, which do not say.
+    value_range: Range | None = None
+    # "given" by the user; "found" in the images; or "partly": found, beside files that keep their own scale.
+    ranged: str = "given"
+    bands: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", image_size("size", self.size))
-        object.__setattr__(self, "quality", whole_number("quality", self.quality, 1, 100))
+        if isinstance(self.quality, str):
+            check_choice("quality", self.quality, ["lossless"])
+        else:
+            object.__setattr__(self, "quality", whole_number("quality", self.quality, 1, 100))
         check_choice("fit", self.fit, FITS)
         if self.bits is not None:
             object.__setattr__(self, "bits", whole_number("bits", self.bits, 1, 32))
+        if self.value_range is not None:
+            object.__setattr__(self, "value_range", _checked_range(self.value_range))
+            if self.bits:
+                raise KitError("`bits` and `value_range` both say which value is white. Pass only one.")
+        if self.bands is not None:
+            bands = tuple(whole_number("bands", band, 0) for band in np.ravel(self.bands).tolist())
+            if len(bands) not in (1, 3):
+                raise KitError(f"bands={self.bands!r} is not valid. Give one or three, as in (3, 0, 1).")
+            object.__setattr__(self, "bands", bands)
+
+    def reading(self, strict: bool = False) -> Reading:
+        overrides = self.value_range is not None and self.ranged == "given"
+        return Reading(self.bits, self.value_range, self.bands, self.decoder, overrides, strict)
+
+    def signature(self) -> dict[str, object]:
+        """Equal only where stored records can be kept. Fields that formats 1 and 2 lack count once set."""
+        later = {one.name for one in fields(self)[6:] if getattr(self, one.name) == one.default}
+        known = {name: value for name, value in asdict(self).items() if name not in later}
+        if self.preprocess:
+            unseen = "/?" in self.preprocess
+            known["preprocess"] = uuid.uuid4().hex if unseen else self.preprocess.split("/", 1)[1]
+        return known
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -88,10 +132,30 @@ class Preprocessing:
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 
 
+def _checked_range(ends: object) -> Range:
+    numbers = [real_number("value_range", end, "(-inf, inf)") for end in np.asarray(ends, object).flat]
+    if len(numbers) != 2 or numbers[0] >= numbers[1]:
+        raise KitError(f"value_range={ends!r} is not valid. Give a low and a higher value, as in (-80, 0).")
+    return plain_range(*numbers)
+
+
 def decode_image(data: bytes) -> Image.Image:
-    """The picture as upright 8-bit RGB. The format is told by the content."""
+    """The picture as upright 8-bit RGB, to look at by itself. The format is told by the content."""
     with _explaining_decode_errors():
-        return _whole(open_picture(data, None))
+        try:
+            return _whole(open_picture(data, Reading()))
+        except UnknownScale as error:
+            low, high = error.span[:2]
+            return _whole(open_picture(data, Reading(value_range=(low, high if high > low else low + 1))))
+
+
+def scale_of(data: bytes, stored: Preprocessing) -> Span | bool:
+    """The values of a file that has no scale of its own. Of any other, whether it has more than 8 bits."""
+    with _explaining_decode_errors():
+        try:
+            return open_picture(data, stored.reading(strict=True)).deep
+        except UnknownScale as error:
+            return error.span
 
 
 def decodes_differently(data: bytes) -> bool:
@@ -100,27 +164,22 @@ def decodes_differently(data: bytes) -> bool:
         return False
     try:
         with _explaining_decode_errors():
-            return open_picture(data, None).corrected
+            return open_picture(data, Reading(decoder=2)).corrected
     except KitError:
         return False
 
 
 def resize_image(
-    data: bytes,
-    preprocessing: Preprocessing,
-    preprocess: Preprocess | None = None,
-    guessed_bits: list[int] | None = None,
+    data: bytes, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
 ) -> Image.Image:
-    """The upright picture in its stored shape. `guessed_bits` gains its depth, if that was a guess."""
+    """The upright picture in its stored shape. If `strict`, it is never scaled from its own values."""
     with _explaining_decode_errors():
-        picture = open_picture(data, preprocessing.bits)
-        if picture.guessed_bits and guessed_bits is not None:
-            guessed_bits.append(picture.guessed_bits)
+        picture = open_picture(data, stored.reading(strict))
         if preprocess is not None:
-            picture = Picture(_preprocessed(_whole(picture), preprocess))
-        height, width = preprocessing.shape
+            picture = Picture(_preprocessed(_whole(picture, stored.decoder), preprocess))
+        height, width = stored.shape
         on_its_side = picture.orientation in (5, 6, 7, 8)
-        small = _fitted(picture.image, (height, width) if on_its_side else (width, height), preprocessing.fit)
+        small = _fitted(picture.image, (height, width) if on_its_side else (width, height), stored)
         small = _upright(small, picture.orientation)
     if small.size == (width, height):
         return small
@@ -130,20 +189,21 @@ def resize_image(
 
 
 def encode_image(
-    data: bytes,
-    preprocessing: Preprocessing,
-    preprocess: Preprocess | None = None,
-    guessed_bits: list[int] | None = None,
+    data: bytes, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
 ) -> bytes:
-    """Exactly the JPEG that `write_records` stores for this image file."""
-    image = resize_image(data, preprocessing, preprocess, guessed_bits)
+    """Exactly the JPEG or PNG that `write_records` stores for this image file."""
+    image = resize_image(data, stored, preprocess, strict)
     image.info = {}  # Pillow would copy the original's comment into every record.
     encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=preprocessing.quality)
+    if stored.quality == "lossless":
+        image.save(encoded, "PNG", compress_level=3)
+    else:
+        image.save(encoded, "JPEG", quality=stored.quality)
     return encoded.getvalue()
 
 
-def _fitted(image: Image.Image, new: tuple[int, int], fit: str) -> Image.Image:
+def _fitted(image: Image.Image, new: tuple[int, int], stored: Preprocessing) -> Image.Image:
+    fit = stored.fit
     width, height = kept = image.size
     wider = width * new[1] >= height * new[0]
     if fit == "crop" and wider:
@@ -161,12 +221,12 @@ def _fitted(image: Image.Image, new: tuple[int, int], fit: str) -> Image.Image:
     scale = draft[1][2] / width if draft else 1
     left, top = (width - kept[0]) // 2, (height - kept[1]) // 2
     box = (left * scale, top * scale, (left + kept[0]) * scale, (top + kept[1]) * scale)
-    return to_rgb(image).resize(new, Image.Resampling.BICUBIC, box)
+    return to_rgb(image, stored.decoder).resize(new, Image.Resampling.BICUBIC, box)
 
 
-def _whole(picture: Picture) -> Image.Image:
+def _whole(picture: Picture, decoder: int = DECODER) -> Image.Image:
     picture.image.load()
-    image = _upright(to_rgb(picture.image), picture.orientation)
+    image = _upright(to_rgb(picture.image, decoder), picture.orientation)
     for name in ("exif", "xmp"):  # Or a user's `exif_transpose` would turn it a second time.
         image.info.pop(name, None)
     return image
@@ -180,12 +240,19 @@ def _preprocessed(image: Image.Image, preprocess: Preprocess) -> Image.Image:
     name = f"preprocess={function_name(preprocess)}"
     try:
         result = preprocess(image)
+    except PreprocessError:
+        raise
     except Exception as error:
         raise PreprocessError(f"{name} raised {error!r}. {_FORM}") from error
     if not isinstance(result, Image.Image):
         raise PreprocessError(f"{name} returned a {type(result).__name__}. {_FORM}")
     if 0 in result.size:
         raise PreprocessError(f"{name} returned an empty image, {result.width} x {result.height}. {_FORM}")
+    if result.mode in ("I", "F"):
+        try:
+            return to_rgb(result)
+        except UnknownScale:
+            raise PreprocessError(f"{name} returned an image of mode {result.mode}. Return 8 bits.") from None
     return result
 
 

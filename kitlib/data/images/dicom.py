@@ -2,6 +2,7 @@
 
 import io
 import re
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -9,51 +10,71 @@ from PIL import Image
 
 from kitlib._errors import KitError
 from kitlib._optional import require
-from kitlib.data.images.levels import Picture, check_pixels, to_8_bits, white_level
+from kitlib.data import limits
+from kitlib.data.images.levels import (
+    Picture,
+    Reading,
+    UnknownScale,
+    black_and_white,
+    check_pixels,
+    chosen_bands,
+    from_array,
+    to_8_bits,
+)
 
 # Without its preamble, a file starts with one of the first elements of group 2 or group 8.
 _BARE_START = re.compile(rb"DICM|\x02\0[\0-\x02]\0(UL|OB|UI)|\x08\0[\0\x05\x08\x12\x16]\0")
 _LUTS = ("ModalityLUTSequence", "VOILUTSequence")
+_MACROS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 _WINDOW = ("WindowCenter", "WindowWidth")
 _RESCALE = ("RescaleSlope", "RescaleIntercept")
-_INSTALL = "pip install pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg"
+_AS_RGB = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")  # pydicom converts no others.
+_PALETTES = [f"{colour}PaletteColorLookupTableData" for colour in ("Red", "Green", "Blue", "Alpha")]
 
 
 def is_dicom(data: bytes) -> bool:
     return data[128:132] == b"DICM" or bool(_BARE_START.match(data))
 
 
-def open_dicom(data: bytes, bits: int | None) -> Picture:
+def open_dicom(data: bytes, reading: Reading) -> Picture:
     pydicom = require("pydicom", "Reading DICOM")
-    dicom = pydicom.dcmread(
-        io.BytesIO(data.removeprefix(b"DICM") if data[128:132] != b"DICM" else data), force=True
-    )
+    source = data if data[128:132] == b"DICM" else data.removeprefix(b"DICM")
+    dicom = pydicom.dcmread(io.BytesIO(source), force=True)
     if "Rows" not in dicom:
         raise KitError("a DICOM file without a picture")
     check_pixels(dicom.Columns, dicom.Rows)
-    if int(dicom.get("NumberOfFrames") or 1) > 1:
-        raise KitError(f"a DICOM file of {dicom.NumberOfFrames} frames: save the one you want as an image")
-    pixels = _stored_values(
-        dicom, pydicom
-    )  # pydicom has turned YBR into RGB; doing it again spoils the colours.
-    if dicom.PhotometricInterpretation == "PALETTE COLOR":
+    frames, model = int(dicom.get("NumberOfFrames") or 1), dicom.PhotometricInterpretation
+    grey = dicom.SamplesPerPixel == 1 and model != "PALETTE COLOR"
+    if frames * dicom.Rows * dicom.Columns * dicom.BitsAllocated // 8 > limits.MAX_ARRAY_BYTES:
+        raise KitError(f"unpacks to over the limit of {limits.MAX_ARRAY_BYTES:,} bytes")
+    if dicom.SamplesPerPixel > 1 and model not in _AS_RGB:
+        raise KitError(
+            f"a DICOM file in the colour model {model}, which pydicom cannot convert: save it as RGB"
+        )
+    pixels = _stored_values(dicom, pydicom)
+    if frames > 1:
+        if not grey and len(reading.bands or ()) == 3:
+            raise KitError("a DICOM file of several frames in colour: choose one, as in bands=(0,)")
+        numbers = chosen_bands(np.arange(frames).reshape(1, 1, -1), reading.bands, "frames")[0, 0]
+        pixels = np.moveaxis(pixels[numbers], 0, 2) if numbers.ndim else pixels[numbers]
+    elif reading.bands:
+        pixels = chosen_bands(np.atleast_3d(pixels), reading.bands)
+    if model == "PALETTE COLOR":
+        if not dicom.file_meta.TransferSyntaxUID.is_little_endian and reading.decoder >= 3:
+            for name in filter(dicom.get, _PALETTES):  # pydicom reads them in this machine's byte order.
+                dicom[name].value = np.frombuffer(dicom[name].value, ">u2").astype("<u2").tobytes()
         pixels = pydicom.pixels.apply_color_lut(pixels, dicom)
         most = np.iinfo(pixels.dtype).max  # Entries of 8 bits may be kept in 16, in either half.
         white = 255 if dicom.RedPaletteColorLookupTableDescriptor[2] == 8 and pixels.max() < 256 else most
         return Picture(to_8_bits(pixels, white), corrected=white != most)
-    if pixels.ndim == 3:
-        white, guessed = white_level(pixels, dicom.BitsStored, bits)
-        return Picture(to_8_bits(pixels, white), guessed, guessed is not None)
-    return _grey(pixels, dicom, pydicom, bits)
+    return _grey(pixels, dicom, pydicom, reading) if grey else from_array(pixels, reading, dicom.BitsStored)
 
 
 def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
     uid = pydicom.uid
     if not dicom.file_meta.get("TransferSyntaxUID"):
-        implicit = dicom.original_encoding[0]
-        dicom.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        )
+        implied = uid.ImplicitVRLittleEndian if dicom.original_encoding[0] else uid.ExplicitVRLittleEndian
+        dicom.file_meta.TransferSyntaxUID = implied
     syntax = dicom.file_meta.TransferSyntaxUID
     # Pillow where it can, since it is quicker, and so that installing a decoder changes no pixel.
     pillow = syntax == uid.JPEGBaseline8Bit or (syntax == uid.JPEGExtended12Bit and dicom.BitsStored == 8)
@@ -64,21 +85,34 @@ def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
     try:
         return np.asarray(pydicom.pixels.pixel_array(dicom, decoding_plugin="pillow" if pillow else ""))
     except RuntimeError as error:
+        jpeg_2000 = syntax in uid.JPEG2000TransferSyntaxes
         if pillow or syntax == uid.RLELossless or not syntax.is_compressed or "pylibjpeg" in plugins:
             raise
-        raise KitError(f"this DICOM's compression needs a decoder. Install it with: {_INSTALL}") from error
+        decoder = "pylibjpeg-openjpeg" if jpeg_2000 else "pylibjpeg-libjpeg (which is under the GPL)"
+        raise KitError(
+            f"this DICOM's compression needs a decoder. Install it with: pip install pylibjpeg {decoder}"
+        ) from error
 
 
-def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, bits: int | None) -> Picture:
+def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, reading: Reading) -> Picture:
     tools, moved = pydicom.pixels, _tidy(dicom)
     low, high = pixels.min().item(), pixels.max().item()
     # The chain runs once for each stored value, and not for each of a mammogram's 20 million pixels.
     by_table = pixels.dtype.kind in "iu" and pixels.itemsize <= 2
     levels = np.arange(low, high + 1) if by_table else pixels
     whites = {name: _widen(dicom[name][0]) for name in _LUTS if dicom.get(name)}
-    values, guessed = tools.apply_modality_lut(levels, dicom), None
+    values = tools.apply_modality_lut(levels, dicom)
+    own_depth = pixels.dtype.kind == "u" and dicom.BitsStored < 16
+    own_scale = own_depth or whites or all(name in dicom for name in _WINDOW)
+    deep = pixels.dtype != "uint8" or (reading.overrides and values is not levels)
 
-    if all(name in dicom for name in _WINDOW):
+    if reading.value_range and ((reading.overrides and deep) or not own_scale):
+        black, white = reading.value_range
+        shown, corrected = (values.astype("float64") - black) / (white - black), True
+    elif reading.strict and not own_scale:
+        values = tools.apply_modality_lut(pixels, dicom)
+        raise UnknownScale(values, whole=by_table and np.array_equal(values, pixels))
+    elif all(name in dicom for name in _WINDOW):
         bare = pydicom.Dataset()  # pydicom's output has the range of the stored values: here 0 to 255.
         bare.update({name: dicom.get(name) for name in (*_WINDOW, "PhotometricInterpretation")})
         bare.update({"BitsStored": 8, "PixelRepresentation": 0})
@@ -95,13 +129,14 @@ def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, bits: int | None) -> Pic
     elif "ModalityLUTSequence" in whites:
         shown, corrected = values / whites["ModalityLUTSequence"], True
     else:
-        if pixels.dtype.kind == "u":
-            black, (white, guessed) = 0, white_level(pixels, dicom.BitsStored, bits)
+        if pixels.dtype.kind == "u" or (reading.bits and reading.decoder >= 3):
+            black, white = black_and_white(pixels, reading._replace(overrides=False), dicom.BitsStored)
         else:  # A signed type's whole range would show a scan as one flat grey.
             black, white = low, high
         shown = (levels.astype("float64") - black) / ((white - black) or 1)
         falls = dicom.get("RescaleSlope", 1) < 0
-        shown, corrected = 1 - shown if falls else shown, falls or guessed is not None
+        dark = pixels.dtype.kind == "u" and dicom.BitsStored == 16 and high > 0 and white < 2**16 - 1
+        shown, corrected = 1 - shown if falls else shown, falls or dark
 
     inverse = dicom.PhotometricInterpretation == "MONOCHROME1"
     if dicom.get("PresentationLUTSequence"):
@@ -114,7 +149,7 @@ def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, bits: int | None) -> Pic
     grey = np.rint(255 * shown.clip(0, 1)).astype("uint8")
     if by_table:
         grey = grey[np.subtract(pixels, low, dtype="int32")]
-    return Picture(Image.fromarray(grey), guessed, bool(corrected or moved))
+    return Picture(Image.fromarray(grey), bool(corrected or moved), deep=deep)
 
 
 def _tidy(dicom: Any) -> bool:
@@ -125,22 +160,18 @@ def _tidy(dicom: Any) -> bool:
             del dicom[name]
     before = len(dicom)
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        for group in (dicom.get(groups) or [])[:1]:
-            for macro in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
-                for item in (group.get(macro) or [])[:1]:
-                    for element in item:
-                        if element.tag not in dicom and not element.is_empty:
-                            dicom.add(element)
+        for group, macro in product((dicom.get(groups) or [])[:1], _MACROS):
+            for element in chain(*(group.get(macro) or [])[:1]):
+                if element.tag not in dicom and not element.is_empty:
+                    dicom.add(element)
     moved = len(dicom) > before
     if "WindowWidth" in dicom and np.ravel(dicom.WindowWidth)[0] <= 0:  # How some scanners say "none".
         del dicom.WindowWidth
         moved = True
     if any(name in dicom for name in _RESCALE):
         moved |= "WindowWidth" in dicom and not all(name in dicom for name in _RESCALE)
-        dicom.RescaleSlope, dicom.RescaleIntercept = (
-            dicom.get("RescaleSlope", 1),
-            dicom.get("RescaleIntercept", 0),
-        )
+        dicom.RescaleSlope = dicom.get("RescaleSlope", 1)
+        dicom.RescaleIntercept = dicom.get("RescaleIntercept", 0)
     return moved
 
 

@@ -43,10 +43,9 @@ class ImageSource:
     def label(self, id: str) -> str:
         """What to call this id's file in a report."""
         name = self._names.get(id, id)
-        try:
+        with suppress(KitError):
             return self._find(name)
-        except KitError:
-            return name or id
+        return name or id
 
     def _find(self, name: str) -> str:
         return self._listing.find(name)
@@ -92,8 +91,7 @@ def open_images(images: Images, table: Table) -> ImageSource:
     with ExitStack() as opened:
         paths = dict.fromkeys(local_path("images", part) for part in images)
         sources = [opened.enter_context(_open(path, names, wanted)) for path in paths]
-        opened.pop_all()
-    return _Several(sources)
+        return _Several(sources, opened.pop_all())
 
 
 def _open(path: Path, names: dict[str, str], wanted: list[str]) -> ImageSource:
@@ -102,9 +100,7 @@ def _open(path: Path, names: dict[str, str], wanted: list[str]) -> ImageSource:
             return _Folder(path, names, wanted)
         file = next((part for part in (path, *path.parents) if part.is_file()), None)
         if file is None:
-            raise KitError(
-                f"The images '{path}' do not exist, and are no column of the table. Check the path."
-            )
+            raise KitError(f"The images '{path}' do not exist, and are no table column. Check the path.")
         if zipfile.is_zipfile(file):
             return _Zip(path, names, file)
         return _Hdf5(path, names)
@@ -157,9 +153,8 @@ class _Listing:
             file = entry.replace("\\", "/").rpartition("/")[2]
             stem = bare_id(file)
             self._by_stem[stem].append(entry)
-            if len(stem) == len(unicodedata.normalize("NFC", file)) and (
-                other := _OTHER_EXTENSION.search(stem)
-            ):
+            other = _OTHER_EXTENSION.search(stem)
+            if other and len(stem) == len(unicodedata.normalize("NFC", file)):
                 self._by_stem[stem[: other.start()]].append(entry)
 
     def matches(self, name: str) -> list[str]:
@@ -219,9 +214,9 @@ class _Folder(ImageSource):
 class _Several(ImageSource):
     """A set in parts, each id in one of them."""
 
-    def __init__(self, sources: Sequence[ImageSource]) -> None:
+    def __init__(self, sources: Sequence[ImageSource], opened: ExitStack) -> None:
         super().__init__(Path(os.path.commonpath([source.path.absolute() for source in sources])), {})
-        self._sources = sources
+        self._sources, self._opened = sources, opened
 
     def read(self, id: str) -> bytes:
         return self._holder(id).read(id)
@@ -241,8 +236,7 @@ class _Several(ImageSource):
         return (holders or self._sources)[0]
 
     def close(self) -> None:
-        for source in self._sources:
-            source.close()
+        self._opened.close()
 
 
 class _Zip(ImageSource):

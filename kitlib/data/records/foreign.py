@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +15,8 @@ from kitlib._errors import KitError, some, warn
 from kitlib._files import explaining_write_errors
 from kitlib._optional import tensorflow
 from kitlib.data import limits
-from kitlib.data.images.decoding import DECODER, Preprocessing
+from kitlib.data.images.decoding import Preprocessing, decode_image
+from kitlib.data.images.levels import DECODER
 from kitlib.data.records.index import Shard, checksum
 
 SHARD_COLUMN = "tfrecord"
@@ -27,6 +27,7 @@ IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/fil
 TARGETS = ("target", "class", "label", "image/class/label", "labels")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _BLOCK = 2**16
+_WRITE_ANEW = "Write new records from the images with write_records."
 
 
 class Scan(NamedTuple):
@@ -54,9 +55,8 @@ def inflate(file: Path, plain: Path) -> None:
             for block in _inflated(file):
                 pending += block
                 while len(pending) >= HEADER:
-                    if len(pending) < (
-                        end := HEADER + _length(bytes(pending[:HEADER]), file, number) + FOOTER
-                    ):
+                    end = HEADER + _length(bytes(pending[:HEADER]), file, number) + FOOTER
+                    if len(pending) < end:
                         break
                     copy.write(pending[:end])
                     del pending[:end]
@@ -83,21 +83,17 @@ def check_count(records: int, file: Path) -> None:
 
 
 def _damaged(file: Path, number: int, reason: str) -> KitError:
-    return KitError(
-        f"'{file}' is damaged or is no TFRecord file: record {number + 1}: {reason}. Download or copy it "
-        "again."
-    )
+    remedy = "Download or copy it again."
+    return KitError(f"'{file}' is damaged or is no TFRecord file: record {number + 1}: {reason}. {remedy}")
 
 
 def _length(header: bytes, file: Path, number: int) -> int:
     if len(header) < HEADER:
         raise _damaged(file, number, "truncated")
-    (length,) = struct.unpack("<Q", header[:8])
-    if not 0 < length <= limits.MAX_RECORD_BYTES:
-        raise _damaged(
-            file, number, f"it claims {length:,} bytes, and the limit is {limits.MAX_RECORD_BYTES:,}"
-        )
-    return int(length)
+    length, limit = int.from_bytes(header[:8], "little"), limits.MAX_RECORD_BYTES
+    if not 0 < length <= limit:
+        raise _damaged(file, number, f"it claims {length:,} bytes, and the limit is {limit:,}")
+    return length
 
 
 def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
@@ -141,8 +137,7 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> Scan:
         if not name:
             raise KitError(
                 f"'{file}', record {number + 1} has no feature 'image' with the bytes of an image file. It "
-                f"has: {some(sorted(features), limit=12)}. Write new records from the images with "
-                "write_records."
+                f"has: {some(sorted(features), limit=12)}. {_WRITE_ANEW}"
             )
         image = row.pop(name)
         shapes.append(_shape(image, file, number))
@@ -158,9 +153,7 @@ def scan(file: Path, plain: Path, id_feature: str | None) -> Scan:
     # As in train07-2182.tfrec. A lone number, or one padded with zeros, is that of the shard.
     stated = re.search(r"\d.*(?<!-of)-([1-9]\d*)\.tfrec", file.name)
     if stated and int(stated[1]) != len(ids):
-        warn(
-            f"'{file}' holds {len(ids):,} records, not the {int(stated[1]):,} in its name. The records count."
-        )
+        warn(f"'{file}' holds {len(ids):,} records, not the {int(stated[1]):,} in its name. All are used.")
     shard = Shard(file.name, plain.stat().st_size, ids, np.array(places, "int64").reshape(-1, 3))
     return Scan(shard, rows, shapes)
 
@@ -171,25 +164,32 @@ def id_by_position(file: Path, number: int) -> str:
 
 def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
     """Refuses now what would stop the training later."""
-    where, remedy = f"'{file}', record {number + 1}", "Write new records from the images with write_records."
+
+    def refusal(problem: str) -> KitError:
+        return KitError(f"'{file}', record {number + 1} {problem}. {_WRITE_ANEW}")
+
     try:
         image = Image.open(io.BytesIO(data))
     except Image.DecompressionBombError:
         image = None
     except Exception as error:  # Pillow's readers raise many types.
-        raise KitError(
-            f"{where} must hold a JPEG or PNG file, not raw pixels or a damaged file. {remedy}"
-        ) from error
+        raise refusal("must hold an image file, not raw pixels or a damaged file") from error
     if image is None or image.width * image.height > limits.MAX_PIXELS:
-        raise KitError(f"{where} holds an image over the limit of {limits.MAX_PIXELS:,} pixels. {remedy}")
+        raise refusal(f"holds an image over the limit of {limits.MAX_PIXELS:,} pixels")
     tf = tensorflow()
-    try:  # At an eighth of the size, which meets all of a JPEG's bytes in a fraction of the time.
-        tf.io.decode_jpeg(data, channels=3, ratio=8)
-    except tf.errors.OpError as error:
-        what = f"a damaged {image.format}" if image.format in ("JPEG", "PNG") else f"a {image.format} image"
-        raise KitError(
-            f"{where} holds {what}, and training reads whole JPEG and PNG files. {remedy}"
-        ) from error
+    try:
+        if image.format == "JPEG":  # At an eighth of the size, which meets all its bytes in little time.
+            tf.io.decode_jpeg(data, channels=3, ratio=8)
+            return image.height, image.width
+        true = np.asarray(decode_image(data))
+        seen = tf.io.decode_jpeg(data, channels=3).numpy() if image.format == "PNG" else true
+    except (tf.errors.OpError, KitError) as error:
+        raise refusal(f"holds a damaged {image.format}") from error
+    # TensorFlow drops a PNG's transparency, and the low byte of 16 bits.
+    if np.ptp(seen) < 16 and np.ptp(true) > 64:
+        raise refusal("holds a PNG that would be nearly blank without its transparency or its low 8 bits")
+    if image.format != "PNG" and image.mode.startswith(("I", "F")):
+        raise refusal(f"holds a {image.format} of more than 8 bits, which needs one scale for the whole set")
     return image.height, image.width
 
 
@@ -197,7 +197,7 @@ def preprocessing_of(shapes: list[tuple[int, int]]) -> Preprocessing:
     """What makes a file look as these records do in training, which stretches them to the model's size."""
     height, width = np.median(shapes, axis=0).clip(max=limits.MAX_SIZE).astype(int).tolist()
     square = all(one == other for one, other in shapes)
-    return Preprocessing((height, width), "crop" if square else "squash", decoder=DECODER)
+    return Preprocessing((height, width), "crop" if square else "squash", decoder=DECODER, guessed=True)
 
 
 def shard_numbers(files: list[Path]) -> list[int]:

@@ -1,6 +1,7 @@
 """The manifest of a records folder: where each id's image lies, and the journal of an unfinished write."""
 
 import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from kitlib._files import read_json, write_json
 from kitlib.data.images.decoding import Preprocessing
 from kitlib.data.tables.storing import pack, unpack
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 TABLE = "table.json"
 DRAFT = "kitlib-draft"  # A write in progress. Earlier records beside it are untouched.
@@ -37,19 +38,13 @@ class Shard:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
-        name, ids = stored["name"], stored["ids"]
+        name, ids, size = stored["name"], stored["ids"], stored["bytes"]
         if Path(name).name != name or not name.endswith(".tfrec"):
             raise ValueError(f"{name!r} is not the name of a shard")
         places = unpack(stored["places"]).reshape(len(ids), 3)
-        if (
-            len(ids) != stored["count"]
-            or (places < 0).any()
-            or (places[:, :2].sum(axis=1) > stored["bytes"]).any()
-        ):
+        if len(ids) != stored["count"] or (places < 0).any() or (places[:, :2].sum(axis=1) > size).any():
             raise ValueError(f"the index of {name} does not fit the file")
-        return cls(
-            name, stored["bytes"], ids, places, stored["crc32"], stored["signature"], stored["skipped"]
-        )
+        return cls(name, size, ids, places, stored["crc32"], stored["signature"], stored["skipped"])
 
 
 @dataclass
@@ -60,21 +55,16 @@ class RecordIndex:
     shards: list[Shard]
 
     def save(self, path: Path) -> None:
-        content = {
-            "preprocessing": asdict(self.preprocessing),
-            "count": sum(len(shard.ids) for shard in self.shards),
-            "shards": [
-                {**vars(one), "count": len(one.ids), "places": pack(one.places)} for one in self.shards
-            ],
-        }
+        shards = [{**vars(one), "count": len(one.ids), "places": pack(one.places)} for one in self.shards]
+        count = sum(len(shard.ids) for shard in self.shards)
+        content = {"preprocessing": asdict(self.preprocessing), "count": count, "shards": shards}
         write_json(path, "records", VERSION, content)
 
     @classmethod
     def load(cls, path: Path) -> "RecordIndex":
         def parse(stored: dict[str, Any]) -> RecordIndex:
-            return cls(
-                Preprocessing(**stored["preprocessing"]), [Shard.from_json(s) for s in stored["shards"]]
-            )
+            shards = [Shard.from_json(one) for one in stored["shards"]]
+            return cls(Preprocessing(**stored["preprocessing"]), shards)
 
         remedy = "Restore it from a copy, or write the records to a new folder."
         return read_json(path, "records", VERSION, parse, remedy)
@@ -82,9 +72,6 @@ class RecordIndex:
 
 def has_manifest(folder: Path) -> bool:
     """Other programs write files of that name too."""
-    try:
-        with (folder / MANIFEST).open("rb") as file:
-            start = file.read(200)
-    except OSError:
-        return False
-    return b"kitlib.records" in start or (folder / TABLE).is_file()
+    with suppress(OSError), (folder / MANIFEST).open("rb") as file:
+        return b"kitlib.records" in file.read(200) or (folder / TABLE).is_file()
+    return False

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from kitlib._arguments import local_path
-from kitlib._errors import KitError, some
+from kitlib._arguments import check_choice, local_path
+from kitlib._errors import KitError, some, warn
 from kitlib._files import PathLike
 from kitlib.data.ids import bare_ids
+from kitlib.data.images.decoding import preprocess_difference
 from kitlib.data.records import foreign
 from kitlib.data.records.features import table_of
 from kitlib.data.records.index import DRAFT, MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, has_manifest
-from kitlib.data.records.records import Records, Scratch, record_ids
+from kitlib.data.records.records import Records, Scratch, record_ids, unrecorded_rows
 from kitlib.data.tables.storing import load_table
 from kitlib.data.tables.table import Table, check_table, take
 
@@ -29,14 +30,18 @@ _SHARD_NAMES = (
 )
 
 
-def open_records(source: PathLike | Sequence[PathLike], table: Table | None = None) -> Records:
+def open_records(
+    source: PathLike | Sequence[PathLike], table: Table | PathLike | None = None, on_missing: str = "raise"
+) -> Records:
     """Open TFRecord files that `write_records` or another program wrote.
 
     Args:
         source: A folder, a file, a pattern such as "melanoma-384x384/train*.tfrec", or a list of them.
-        table: The truth about labels, groups and folds; records are matched to it by id. Rows without a
-            record are reported and left out. By default, the table that the kit stored with its records,
-            or one made from the features of other people's.
+        table: The truth about labels, groups and folds; records are matched to it by id. By default, the
+            table that the kit stored with its records, or one made from the features of other people's.
+            It may be the path of a table that the kit stored as JSON.
+        on_missing: "raise" refuses rows of `table` that have no record, unless `write_records` skipped them
+            or their `tfrecord` is -1. "skip" leaves them out.
 
     Returns:
         The Records.
@@ -44,13 +49,30 @@ def open_records(source: PathLike | Sequence[PathLike], table: Table | None = No
     >>> len(kit.open_records("records/train")) == len(table)
     True
     """
-    if table is not None:
-        check_table(table)
+    check_choice("on_missing", on_missing, ("raise", "skip"))
+    if isinstance(table, str | os.PathLike) and Path(table).suffix == ".json":
+        table = load_table(local_path("table", table))
+    records = open_any(source, None if table is None else check_table(table))
+    if len(absent := unrecorded_rows(records)):
+        report = (
+            f"{len(absent):,} of {len(absent) + len(records):,} table rows have no record in "
+            f"'{Path(records.files[0]).parent}': {some(absent.ids)}."
+        )
+        known = np.isin(bare_ids(absent.ids), bare_ids(records.skipped))
+        if isinstance(table, Table) and foreign.SHARD_COLUMN in table.frame:
+            known |= (absent.frame[foreign.SHARD_COLUMN] == -1).to_numpy()
+        if on_missing == "raise" and not known.all():
+            raise KitError(f'{report} Add their records, or pass on_missing="skip" to leave them out.')
+        warn(f"{report} They are left out.")
+    return records
+
+
+def open_any(source: PathLike | Sequence[PathLike], table: Table | None, guess: bool = False) -> Records:
+    """With `guess`, a doubtful label is no error: that is for a caller who wants only ids and features."""
     sources = source if isinstance(source, list | tuple) else [source]
     try:
-        files = list(
-            dict.fromkeys(file for part in sources for file in _find_files(local_path("source", part)))
-        )
+        found = (file for part in sources for file in _find_files(local_path("source", part)))
+        files = list(dict.fromkeys(found))
         if not files:
             raise KitError("`source` is an empty list. Check the pattern that made it.")
         folders = list(dict.fromkeys(file.parent for file in files))
@@ -60,11 +82,10 @@ def open_records(source: PathLike | Sequence[PathLike], table: Table | None = No
             _refuse_mixed_sets(files)
         if all(map(has_manifest, folders)) and (own := _open_own(files, folders, table)) is not None:
             return own
-        return _open_foreign(files, table)
+        return _open_foreign(files, table, guess)
     except OSError as error:
-        raise KitError(
-            f"'{error.filename}' cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from error
+        remedy = "Check the path and its permissions."
+        raise KitError(f"'{error.filename}' cannot be read ({error.strerror}). {remedy}") from error
 
 
 def _find_files(path: Path) -> list[Path]:
@@ -76,18 +97,14 @@ def _find_files(path: Path) -> list[Path]:
             return [path / shard.name for shard in RecordIndex.load(path / MANIFEST).shards if shard.ids]
         files = _named_as_shards(list(path.iterdir()))
         if not files:
-            raise KitError(
-                f"There are no .tfrec files in '{path}', which holds "
-                f"{some(sorted(os.listdir(path))) or 'nothing'}. Pass the folder that holds them, or a "
-                "pattern."
-            )
+            holds = some(sorted(os.listdir(path))) or "nothing"
+            remedy = "Pass the folder that holds them, or a pattern."
+            raise KitError(f"There are no .tfrec files in '{path}', which holds {holds}. {remedy}")
     else:
         matches = [Path(name) for name in glob.glob(str(path)) if os.path.isfile(name)]
         files = _named_as_shards(matches) or matches
         if not files:
-            raise KitError(
-                f"No file matches '{path}'. Check the path, or write the records with write_records."
-            )
+            raise KitError(f"No file matches '{path}'. Check the path, or write records with write_records.")
     return sorted(files)
 
 
@@ -113,8 +130,7 @@ def _refuse_mixed_sets(files: list[Path]) -> None:
         pattern = f"{glob.escape(str(sets[name].parent))}/*{sets[name].name[start : start + len(name)]}*"
         raise KitError(
             f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a "
-            f"pattern such as '{pattern}', or pass the `table` of the rows that "
-            "you want."
+            f"pattern such as '{pattern}', or pass the `table` of the rows that you want."
         )
 
 
@@ -126,16 +142,15 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
         return None
     shards = {file: listed[file] for file in files}
     for file, shard in shards.items():
-        if not file.is_file() or file.stat().st_size != shard.bytes:
-            state = (
-                f"has {file.stat().st_size:,} of its {shard.bytes:,} bytes"
-                if file.is_file()
-                else "is missing"
-            )
+        size = file.stat().st_size if file.is_file() else None
+        if size != shard.bytes:
+            state = "is missing" if size is None else f"has {size:,} of its {shard.bytes:,} bytes"
             raise KitError(f"'{file}' {state}. Copy it again, or run write_records again to restore it.")
     oldest = min(manifest.preprocessing.decoder for manifest in manifests.values())
-    settings = {replace(manifest.preprocessing, decoder=oldest) for manifest in manifests.values()}
-    if len(folders) > 1 and (table is None or len(settings) > 1):
+    first, *others = (replace(manifest.preprocessing, decoder=oldest) for manifest in manifests.values())
+    settings = {replace(one, preprocess=None) for one in (first, *others)}
+    edited = any(preprocess_difference(first.preprocess, one.preprocess) for one in others)
+    if len(folders) > 1 and (table is None or len(settings) > 1 or edited):
         raise KitError(
             f"To open {some(folders)} as one set, they need the same settings, and a `table` of all "
             "their rows. Otherwise open each by itself."
@@ -146,10 +161,10 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
             chosen = {id for shard in shards.values() for id in shard.ids}
             table = take(table, np.array([id in chosen for id in table.ids]))
     skipped = {id: reason for shard in listed.values() for id, reason in shard.skipped.items()}
-    return Records(table, shards, settings.pop(), skipped)
+    return Records(table, shards, first, skipped)
 
 
-def _open_foreign(files: list[Path], table: Table | None) -> Records:
+def _open_foreign(files: list[Path], table: Table | None, guess: bool) -> Records:
     scratch, shards, plain, rows, shapes = Scratch(), {}, [], [], []
     for file, number in zip(files, foreign.shard_numbers(files), strict=True):
         plain.append(file)
@@ -167,11 +182,10 @@ def _open_foreign(files: list[Path], table: Table | None) -> Records:
         _number_reused_file_names(shards, rows)
     index = record_ids(shards)
     if table is None:
-        table = table_of(rows, where)
+        table = table_of(rows, where, guess)
     elif foreign.SHARD_COLUMN not in table.frame:
-        numbers = np.array([row[foreign.SHARD_COLUMN] for row in rows])[
-            index.get_indexer(bare_ids(table.ids))
-        ]
+        places = index.get_indexer(bare_ids(table.ids))
+        numbers = np.array([row[foreign.SHARD_COLUMN] for row in rows])[places]
         table = replace(table, frame=table.frame.assign(**{foreign.SHARD_COLUMN: numbers}))
     return Records(table, shards, foreign.preprocessing_of(shapes), plain=plain, scratch=scratch)
 

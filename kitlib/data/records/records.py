@@ -14,9 +14,9 @@ import pandas as pd
 
 from kitlib._arguments import check_type
 from kitlib._display import Report
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, some
 from kitlib.data.ids import bare_ids
-from kitlib.data.images.decoding import Preprocessing, decode_image
+from kitlib.data.images.decoding import Preprocessing, decode_image, preprocess_difference
 from kitlib.data.records.foreign import preprocessing_of
 from kitlib.data.records.index import Shard
 from kitlib.data.tables.table import Table, check_table, take
@@ -60,9 +60,7 @@ class StoredImages:
         images: list[bytes] = []
         opened: dict[int, int] = {}
         try:
-            for row, shard, offset, size, checksum in zip(
-                *(column.tolist() for column in columns), strict=True
-            ):
+            for row, shard, offset, size, checksum in np.column_stack(columns).tolist():
                 if shard not in opened:
                     if len(opened) == 64:  # Far below any limit on open files.
                         os.close(opened.popitem()[1])
@@ -140,10 +138,10 @@ class Records(Report):
 
     def _sections(self) -> list[str | pd.DataFrame]:
         size = " × ".join(map(str, np.ravel(self._images.preprocessing.size)))
+        files = self._images.files
         title = (
-            f"Records of {len(self):,} images at {size} px, "
-            f"{self._images.sizes.sum() / 1e6:,.1f} MB, in {len(self._images.files)} "
-            f"{'file' if len(self._images.files) == 1 else 'files'} under '{self._images.files[0].parent}'"
+            f"Records of {len(self):,} images at {size} px, {self._images.sizes.sum() / 1e6:,.1f} MB, "
+            f"in {len(files)} {'file' if len(files) == 1 else 'files'} under '{files[0].parent}'"
         )
         skipped = [f"Left out as unreadable: {some(self._skipped)}"] if self._skipped else []
         return [title, *skipped, *self._table._sections()]
@@ -167,6 +165,42 @@ def check_records(records: object, name: str = "records") -> Records:
     return check_type(name, records, Records, "Records", remedy)
 
 
+def check_records_suit(
+    records: Records, trained_on: Preprocessing, which: str, *, scored: bool = True
+) -> None:
+    """Refuse pictures that were prepared unlike the training records. Unless `scored`, any fit will do."""
+    own = stored_images(records).preprocessing
+    if difference := preprocess_difference(trained_on.preprocess, own.preprocess):
+        raise KitError(f"{which} have {difference} Write both with the same function.")
+    if not scored or own.guessed or trained_on.guessed:
+        return
+    free = {"size", "quality", "preprocess", "decoder", "value_range", "ranged"}
+    if own.fit != "squash" and not np.isclose(np.divide(*own.shape), np.divide(*trained_on.shape), rtol=0.02):
+        free.remove("size")  # Another shape shows another part of each picture.
+    for name, value in vars(own).items():
+        if name not in free and value != (wanted := getattr(trained_on, name)):
+            raise KitError(
+                f"{which} were written with {name}={value!r}, and the training records with {wanted!r}, so "
+                f"the models would be shown another kind of picture. Write them with {name}={wanted!r}."
+            )
+    if not _same_scale(own, trained_on):
+        wanted = "<the training Records>" if trained_on.ranged == "partly" else trained_on.value_range
+        raise KitError(
+            f"{which} are on another scale than the training records (value_range={own.value_range} against "
+            f"{trained_on.value_range}), so the same value would be another grey. Write them with "
+            f"value_range={wanted}."
+        )
+
+
+def _same_scale(own: Preprocessing, trained_on: Preprocessing) -> bool:
+    if own.value_range == trained_on.value_range:
+        return {own.ranged, trained_on.ranged} != {"given", "partly"}
+    # A set in which every file has a scale of its own finds no range, and needs none.
+    if own.value_range is None:
+        return own.decoder >= 3 and trained_on.ranged != "given"
+    return trained_on.value_range is None and own.ranged != "given"
+
+
 def record_ids(shards: dict[Path, Shard]) -> pd.Index:
     index = pd.Index(bare_ids(id for shard in shards.values() for id in shard.ids), dtype=object)
     if not index.is_unique:
@@ -188,10 +222,5 @@ def _positions(table: Table, shards: dict[Path, Shard]) -> np.ndarray:
         raise KitError(
             f"No id of the table ({some(table.ids, 2)}) has a record in '{folder}' ({some(index, 2)}). "
             "Check that the table and its `id` column belong to these records."
-        )
-    if (found < 0).any():
-        warn(
-            f"{(found < 0).sum():,} of {len(table):,} table rows have no record in '{folder}' and are left "
-            f"out: {some(table.ids[found < 0])}."
         )
     return found

@@ -6,12 +6,13 @@ import os
 import shutil
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,18 +24,21 @@ from kitlib._files import PathLike, explaining_write_errors, lock
 from kitlib._optional import tensorflow
 from kitlib.data import limits
 from kitlib.data.ids import bare_ids
+from kitlib.data.images.by_row import ByRow
 from kitlib.data.images.decoding import (
-    DECODER,
     Preprocess,
     PreprocessError,
     Preprocessing,
     encode_image,
     preprocess_id,
+    scale_of,
 )
+from kitlib.data.images.formats import fits_8_bits
+from kitlib.data.images.levels import DECODER, Span, UnknownScale, common_range
 from kitlib.data.images.sources import Images, ImageSource, open_images
 from kitlib.data.records.foreign import FOOTER, HEADER
 from kitlib.data.records.index import DRAFT, MANIFEST, TABLE, UNFINISHED, RecordIndex, Shard, checksum
-from kitlib.data.records.records import Records
+from kitlib.data.records.records import Records, stored_images
 from kitlib.data.tables.storing import save_table
 from kitlib.data.tables.table import Table, check_table, class_numbers, group_keys, label_matrix, take
 
@@ -50,13 +54,15 @@ def write_records(
     on_bad: str = "raise",
     *,
     fit: str = "crop",
-    quality: int = 94,
+    quality: int | str = 94,
     shard_size: int = 2000,
     workers: int | None = None,
     preprocess: Preprocess | None = None,
     bits: int | None = None,
+    value_range: Sequence[float] | Records | None = None,
+    bands: Sequence[int] | int | None = None,
 ) -> Records:
-    """Store the table's images as JPEGs in TFRecord shards, together with the table.
+    """Store the table's images as JPEGs or PNGs in TFRecord shards, together with the table.
 
     Running it again keeps every shard whose settings, labels and image files are unchanged. Records
     that are already in `out` stay as they are until the new ones are complete.
@@ -69,13 +75,17 @@ def write_records(
         size: The side of the stored images in pixels, or (height, width).
         on_bad: "raise" names all missing and unreadable images in one error. "skip" leaves them out.
         fit: "crop" keeps the centre, "squash" stretches the whole picture, "pad" adds black.
-        quality: The JPEG quality.
+        quality: The JPEG quality, or "lossless" for PNG.
         shard_size: About how many images a file holds.
         workers: Threads that decode. By default, one for each core.
         preprocess: A function from the upright RGB Pillow image, at full size, to another, such as a crop.
-            It runs before resizing, in several threads at once.
-        bits: How many bits the pixels of 16-bit and deeper files use, such as 12. By default, the fewest
-            that hold each picture, with a warning.
+            It runs before resizing, in several threads at once. If it takes `(image, row)`, `row["x"]` is the
+            table's column.
+        bits: How many bits the pixels of 16-bit and deeper files use, such as 12. It is short for
+            `value_range=(0, 2**bits - 1)`.
+        value_range: The values that become 0 and 255, or the training Records, to take theirs. By default,
+            one range is found for all the files of the set that do not state their own scale.
+        bands: Which one or three of a file's bands, pages or frames to keep, numbered from 0.
 
     Returns:
         The Records, in the table's order.
@@ -91,40 +101,55 @@ def write_records(
     """
     check_table(table)
     check_choice("on_bad", on_bad, ("raise", "skip"))
-    preprocessing = Preprocessing(size, fit, quality, preprocess_id(preprocess), DECODER, bits)
-    plan = _plan_shards(table, whole_number("shard_size", shard_size, 1))
+    scale: dict[str, Any] = {"bits": bits, "value_range": value_range, "bands": bands}
+    if isinstance(value_range, Records):
+        like = stored_images(value_range).preprocessing
+        scale |= {"bits": bits or like.bits, "value_range": like.value_range, "ranged": like.ranged}
+    preprocessing = Preprocessing(size, fit, quality, preprocess_id(preprocess), DECODER, **scale)
+    plan = _plan_shards(table, whole_number("shard_size", shard_size, 1, limits.MAX_ROWS))
     workers = _cores() if workers is None else whole_number("workers", workers, 1, limits.MAX_WORKERS)
     path = local_path("out", out)
-    ids, features = table.ids, integer_features(table)
+    ids, features, by_row = table.ids, integer_features(table), ByRow(preprocess, table)
 
-    shards = []
-    guessed_bits: list[int] = []
     with open_images(images, table) as source, ExitStack() as held:
         first_found = (id for id in ids if not isinstance(_attempt(source.stamp, id), KitError))
         if next(first_found, None) is None:  # A wrong path must not touch the records that are there.
             raise _unreadable({id: str(_attempt(source.stamp, id)) for id in ids}, len(ids), source)
         held.enter_context(lock(path))
         pool = held.enter_context(ThreadPoolExecutor(workers))
-        folder = _Folder(path, "test" if table.task is None else "train", preprocessing)
-        encode = partial(
-            _attempt, lambda id: encode_image(source.read(id), preprocessing, preprocess, guessed_bits)
-        )
-        with progress("Writing records", len(ids), "images") as bar:
-            for number, rows in enumerate(plan):
-                names = ids[rows].tolist()
-                values = {name: column[rows].tolist() for name, column in features.items()}
-                stamps = [str(_attempt(source.stamp, id)) for id in names]
-                signature = hashlib.sha256(
-                    json.dumps([number, asdict(preprocessing), names, values, stamps]).encode()
-                ).hexdigest()
-                shard = folder.finished(signature)
-                # A reader may have been installed since, or the network disk may be back.
-                if shard is None or any(isinstance(encode(id), bytes) for id in shard.skipped):
-                    encoded = _in_order(pool, encode, names, ahead=4 * workers, done=bar.update)
-                    shard = folder.write(number, signature, names, values, encoded)
-                else:
-                    bar.update(len(names))
-                shards.append(shard)
+
+        def each(work: Callable[[str], object], names: list[str], bar: Any) -> Iterator[object]:
+            return _in_order(pool, work, names, ahead=4 * workers, done=bar.update)
+
+        def write(preprocessing: Preprocessing) -> tuple[_Folder, list[Shard]]:
+            folder, shards = _Folder(path, "test" if table.task is None else "train", preprocessing), []
+            encode = partial(
+                _attempt, lambda id: encode_image(source.read(id), preprocessing, by_row.of(id), not bits)
+            )
+            with progress("Writing records", len(ids), "images") as bar:
+                for number, rows in enumerate(plan):
+                    names = ids[rows].tolist()
+                    values = {name: column[rows].tolist() for name, column in features.items()}
+                    stamps = [str(_attempt(source.stamp, id)) + by_row.stamp(id) for id in names]
+                    signature = hashlib.sha256(
+                        json.dumps([number, preprocessing.signature(), names, values, stamps]).encode()
+                    ).hexdigest()
+                    shard = folder.finished(signature)
+                    # A reader may have been installed since, or the network disk may be back.
+                    if shard is None or any(isinstance(encode(id), bytes) for id in shard.skipped):
+                        shard = folder.write(number, signature, names, values, each(encode, names, bar))
+                    else:
+                        bar.update(len(names))
+                    shards.append(shard)
+            return folder, shards
+
+        try:
+            folder, shards = write(preprocessing)
+        except UnknownScale:  # Only now, so that a set of photographs is read once.
+            measure = partial(_attempt, lambda id: scale_of(source.read(id), preprocessing))
+            with progress("Finding the range of values", len(ids), "images") as bar:
+                preprocessing = _with_range(preprocessing, list(each(measure, ids.tolist(), bar)))
+            folder, shards = write(preprocessing)
         bad = {id: reason for shard in shards for id, reason in shard.skipped.items()}
         if bad and (on_bad == "raise" or len(bad) == len(ids)):
             raise _unreadable(bad, len(ids), source)
@@ -132,15 +157,16 @@ def write_records(
             warn(f"{_report(bad, len(ids), source)}. They are left out, and listed in `.skipped`.")
         table = take(table, np.array([id not in bad for id in ids]))
         folder.finish(table, shards)
-    if guessed_bits:
-        warn(
-            f"{len(guessed_bits):,} 16-bit images use only {some(sorted(set(guessed_bits)))} bits, and "
-            "each is scaled from that depth, or it would be nearly black. To scale all alike, state the "
-            f"sensor's depth, as in bits={max(guessed_bits)}."
-        )
-    return Records(
-        table, {folder.path / shard.name: shard for shard in shards if shard.ids}, preprocessing, bad
-    )
+    files = {folder.path / shard.name: shard for shard in shards if shard.ids}
+    return Records(table, files, preprocessing, bad)
+
+
+def _with_range(preprocessing: Preprocessing, scales: list[object]) -> Preprocessing:
+    """`scales` holds what `scale_of` says of each image."""
+    found = common_range([scale for scale in scales if isinstance(scale, Span)])
+    own = {scale for scale in scales if isinstance(scale, bool)}
+    partly = True in own or (own and fits_8_bits(found) and found != (0, 255))
+    return replace(preprocessing, value_range=found, ranged="partly" if partly else "found")
 
 
 def _cores() -> int:
@@ -164,11 +190,13 @@ def _plan_shards(table: Table, shard_size: int) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(shard_of[order])) + 1)
 
 
-def _attempt(work: Callable[[str], bytes | str], id: str) -> bytes | str | KitError:
+def _attempt(work: Callable[[str], object], id: str) -> object:
     try:
         return work(id)
     except PreprocessError as error:
         raise PreprocessError(f"On the image of {id}, {error}") from error.__cause__
+    except UnknownScale:
+        raise
     except KitError as error:
         return KitError(str(error))  # Without the traceback, which holds the picture.
 
@@ -216,16 +244,12 @@ class _Folder:
         with explaining_write_errors(path):
             present = os.listdir(path) if path.exists() else []
         # Version 1 kept its journal in UNFINISHED.
-        journal = [
-            file for name in (DRAFT, UNFINISHED) for file in sorted((path / name).glob("*.tfrec.json"))
-        ]
+        journal = [one for name in (DRAFT, UNFINISHED) for one in sorted(path.glob(f"{name}/*.tfrec.json"))]
         lists = [path / MANIFEST] * (MANIFEST in present) + journal
         self._drafted: set[str] = set()
         self._known = [shard for file in lists for shard in RecordIndex.load(file).shards]
         own = {shard.name for shard in self._known} | ({TABLE} if lists else set())
-        others = [
-            name for name in present if name == TABLE or (".tfrec" in name and not name.startswith("."))
-        ]
+        others = [one for one in present if one == TABLE or (".tfrec" in one and not one.startswith("."))]
         if others := [name for name in others if name not in own or not name.startswith((prefix, TABLE))]:
             raise KitError(
                 f"'{path}' already holds other records: {some(sorted(others))}. "
@@ -272,9 +296,8 @@ class _Folder:
                         record = example.SerializeToString(deterministic=True)
                         writer.write(record)
                         shard.ids.append(id)
-                        places.append(
-                            (shard.bytes + HEADER + record.find(image), len(image), checksum(image))
-                        )
+                        offset = shard.bytes + HEADER + record.find(image)
+                        places.append((offset, len(image), checksum(image)))
                         shard.bytes += HEADER + len(record) + FOOTER
             except tf.errors.OpError as error:
                 draft.unlink(missing_ok=True)

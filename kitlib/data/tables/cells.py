@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 import pandas as pd
 
-from kitlib._errors import some, warn
+from kitlib._errors import KitError, some, warn
 
 _SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
 MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "<NA>", *_SPREADSHEET_ERRORS)
@@ -16,12 +16,21 @@ _GROUPED = {
     ".": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ']\d{3})+)(\.\d+)?"),
     ",": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?"),
 }
-_SAMPLE = 200
+_UNIT = re.compile(r"( [^\W\d]{1,5}| ?%)$")
+_SAMPLE, _MOST_CODES = 200, 10
+# What a spreadsheet's last rows are called.
+SUMMARY = re.compile(
+    r"((grand |sub)?tota(l|ls|le|al)|sum|summe|gesamt\w*|somme|suma|average|mean|count|итого|合计|合計)\W*",
+    re.I,
+)
 
 
 def as_text(column: pd.Series) -> pd.Series:
     """Stripped text, in which 7.0 is '7' and an empty cell is missing."""
-    codes, values = pd.factorize(column)
+    try:
+        codes, values = pd.factorize(column)
+    except TypeError:  # Cells that hold lists.
+        codes, values = pd.factorize(column.map(cell_text, na_action="ignore"))
     text = [cell_text(value).strip() or np.nan for value in values.tolist()]
     return pd.Series(np.array([*text, np.nan], dtype=object)[codes], index=column.index)
 
@@ -29,6 +38,8 @@ def as_text(column: pd.Series) -> pd.Series:
 def cell_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
+    if isinstance(value, list | tuple | set | np.ndarray):
+        return str([cell_text(item) for item in value])
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
 
 
@@ -45,9 +56,8 @@ def parse_number(text: str) -> float | None:
 
 def rows_of(column: pd.Series, mask: pd.Series | np.ndarray) -> str:
     """Name rows by their number and their cell."""
-    return some(
-        f"row {row}" if pd.isna(cell) else f"row {row} ({cell})" for row, cell in column[mask].items()
-    )
+    cells = column[mask].items()
+    return some(f"row {row}" if pd.isna(cell) else f"row {row} ({cell})" for row, cell in cells)
 
 
 def decimal_marks(column: pd.Series) -> str | None:
@@ -100,6 +110,19 @@ def as_values(column: pd.Series, where: str, decimal: str | None = None) -> pd.S
     result = column.map(numbers).astype("float64")
     whole = all(text.lstrip("+-").isdigit() and len(text) < 16 for text in spellings.values())
     return result.astype("int64") if whole and result.notna().all() else result
+
+
+def check_categories(column: pd.Series) -> None:
+    """Refuse numbers that a unit or a stray cell has kept as text: a model would see categories."""
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+        return
+    cells = [cell_text(cell) for cell in column.dropna().unique()[:_SAMPLE]]
+    odd = [cell for cell in cells if not _looks_numeric(_UNIT.sub("", cell))]
+    if len(cells) - len(odd) > max(_MOST_CODES, len(odd)):
+        raise KitError(
+            f"The column {column.name!r} holds numbers as text, such as {some(map(repr, odd or cells), 3)}. "
+            'Correct it with pandas.to_numeric, or for categories convert it with .astype("category").'
+        )
 
 
 def _looks_numeric(text: str) -> bool:

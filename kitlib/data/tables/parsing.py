@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from kitlib._arguments import local_path
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.data import limits
-from kitlib.data.tables.cells import MISSING, as_text, as_values, decimal_marks
+from kitlib.data.ids import has_image_extension
+from kitlib.data.tables.cells import MISSING, SUMMARY, as_text, as_values, decimal_marks
 from kitlib.data.tables.table import column_key
 from kitlib.data.tables.unpacking import (
     HEADER_WITHIN,
@@ -28,9 +29,12 @@ from kitlib.data.tables.unpacking import (
     unpacked_bytes,
 )
 
+Names = Sequence[str]
+_Rows = dict[int, str]  # The text of each, by its number.
 _DELIMITERS = ",;\t|"
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[\da-fA-F-]{8,}(\.\w+)?")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(u?id|key|no|index)($|[\W_])|name|image|img|file|path)|I[dD]$|^$")
 # From 3.1, pandas reads every float exactly, and warns about this option.
 _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 _EXACT_FLOATS = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
@@ -44,25 +48,17 @@ class _Header(NamedTuple):
 
 
 def read_frame(
-    path: PathLike,
-    *,
-    text_columns: Sequence[str] = (),
-    expect: Sequence[str] = (),
-    encoding: str | None = None,
+    path: PathLike, *, text_columns: Names = (), expect: Names = (), encoding: str | None = None
 ) -> pd.DataFrame:
     """Read a table file. The format is told by the content.
 
     `text_columns` stay text. They and `expect` help to find the header, and are spelled in the result as
     they are here. With neither, the first named column stays text. `encoding` is that of a text file.
     """
-    return read_numbered(path, text_columns=text_columns, expect=expect, encoding=encoding).reset_index(
-        drop=True
-    )
+    return read_numbered(path, text_columns, expect, encoding).reset_index(drop=True)
 
 
-def read_numbered(
-    path: PathLike, *, text_columns: Sequence[str], expect: Sequence[str], encoding: str | None = None
-) -> pd.DataFrame:
+def read_numbered(path: PathLike, text_columns: Names, expect: Names, encoding: str | None) -> pd.DataFrame:
     """`read_frame`, indexed by the row numbers that an editor or a spreadsheet shows."""
     path = local_path("source", path)
     data = unpacked_bytes(path)
@@ -79,8 +75,11 @@ def read_numbered(
     if not headers:
         raise KitError(f"'{path}' is empty, or has no header near its top. Check the path, or save it again.")
     header, lines = max(headers, key=lambda found: found[0].hits)
-    if sum(other.hits == header.hits for other, _ in headers) > 1:
-        warn(f"'{path}' has several sheets with these columns. Only the first of them is read.")
+    if (header.hits or not known) and sum(other.hits == header.hits for other, _ in headers) > 1:
+        raise KitError(
+            f"'{path}' has several sheets with these columns. Keep one, or pass "
+            "pandas.read_excel(path, sheet_name=..., dtype=str)."
+        )
 
     check_shape(path, columns=len(header.names))
     names = _spelled([" ".join(name.split("\n")) for name in header.names], (*text_columns, *expect))
@@ -88,15 +87,15 @@ def read_numbered(
         text_columns = [name for name in names if not _UNNAMED.fullmatch(name)][:1]
     rows = _body(path, lines, header, names)
     _refuse_data_as_header(path, names, rows, header.delimiter, known)
-    text = [position for position, name in enumerate(names) if name in text_columns]
+    text = np.flatnonzero(pd.Index(names).isin(text_columns)).tolist()
+    _drop_summary(rows, header.delimiter)
     frame = _parse(path, rows, header.delimiter, len(names), text)
     for position in text:
         frame[position] = as_text(frame[position])
-    others = {position: f"'{path}', column {names[position]!r}" for position in frame if position not in text}
-    decimal = _read_numbers(frame, others, path, rows, None if workbook else header.delimiter)
-    for position in text:
-        if decimal == "," and names[position] != text_columns[0] and decimal_marks(frame[position]) == ",.":
-            _warn_of_points(frame[position], f"'{path}', column {names[position]!r}")
+    others = {
+        position: f"'{path}', column {names[position]!r}" for position in frame.columns.difference(text)
+    }
+    _read_numbers(frame, others, path, rows, None if workbook else header.delimiter)
     return _named(frame, names, f"'{path}'")
 
 
@@ -150,23 +149,39 @@ def _find_header(lines: list[str], known: set[str]) -> _Header | None:
 
 
 def _refuse_data_as_header(
-    path: Path, names: list[str], rows: dict[int, str], delimiter: str, known: set[str]
+    path: Path, names: list[str], rows: _Rows, delimiter: str, known: set[str]
 ) -> None:
     """A header's names are unlike the cells below them. The expected names are judged, or else the first."""
     below = [fields for _, fields in _first_records(list(islice(rows.values(), 50)), delimiter)]
+    columns = [[row[place].strip() for row in below if place < len(row)] for place in range(len(names))]
+    unlike = [
+        place
+        for place, name in enumerate(names)
+        if not has_image_extension(name) and not any(_alike(name, cell) for cell in columns[place])
+    ]
     judged = [position for position, name in enumerate(names) if column_key(name) in known] or [0]
-    if not all(
-        any(_alike(names[position], fields[position].strip()) for fields in below if position < len(fields))
-        for position in judged
-    ):
-        return
-    message = (
-        f"'{path}' seems to have no header: its first row ({some(names)}) looks like the rows below it. "
-        "Add a line of column names at the top, or pass pandas.read_csv(path, names=[...], dtype=str)."
+    # An id that is a word is like no other, so the rest of its row must tell.
+    only_the_id = len(names) > 1 and unlike == judged[:1] and not _ID_NAME.search(names[unlike[0]])
+    numbered = len(names) > 3 and all(map(str.isdecimal, names[1:])) and len(set(names)) == len(names)
+    if set(unlike).isdisjoint(judged) or (only_the_id and not numbered):
+        raise KitError(
+            f"'{path}' seems to have no header: its first row ({some(names)}) looks like the rows below it. "
+            "Add a line of column names at the top, or pass pandas.read_csv(path, names=[...], dtype=str)."
+        )
+
+
+def _drop_summary(rows: _Rows, delimiter: str) -> None:
+    """Leave out last rows such as "Total", where every other row starts with a number or a file's name."""
+    firsts = (
+        (number, next(filter(str.strip, row.replace('"', "").split(delimiter, 8)), "").strip())
+        for number, row in reversed(rows.items())
     )
-    if names != list(map(str, range(len(names)))):  # What pandas writes for columns without names.
-        raise KitError(message)
-    warn(f"{message} It is read as the header.")
+    last = dict(islice(firsts, 50))
+    summary = list(takewhile(lambda number: SUMMARY.fullmatch(last[number]), last))
+    others = list(last.values())[len(summary) :]
+    if others and all(_DIGITS.search(cell) or has_image_extension(cell) for cell in others):
+        for number in summary:
+            del rows[number]
 
 
 def _alike(name: str, cell: str) -> bool:
@@ -181,23 +196,26 @@ def _filled(fields: list[str]) -> int:
 
 def _spelled(names: list[str], wanted: Sequence[str]) -> list[str]:
     names = [name.replace("\ufeff", "").strip() for name in names]
-    spelling = {column_key(name): name for name in wanted if name not in names}
-    return [name if name in wanted else spelling.get(column_key(name), name) for name in names]
+    present, exact = set(names), set(wanted)
+    spelling = {column_key(name): name for name in wanted if name not in present}
+    return [name if name in exact else spelling.get(column_key(name), name) for name in names]
 
 
 def _named(frame: pd.DataFrame, names: list[str], where: str) -> pd.DataFrame:
     """Name the columns, without a saved index and without the empty columns of a spreadsheet."""
-    kept: dict[str, pd.Series] = {}
+    kept: dict[str, int] = {}
     for position, name in enumerate(names):
-        column = frame.iloc[:, position]
         if _UNNAMED.fullmatch(name):
+            column = frame.iloc[:, position]
             if column.isna().all() or (not kept and column.dtype.kind == "i"):
                 continue
             name = name or f"Unnamed: {position}"
         if name in kept:
             raise KitError(f"Two columns of {where} are named {name!r}. Rename or remove one.")
-        kept[name] = column
-    return pd.DataFrame(kept, index=frame.index, copy=False)
+        kept[name] = position
+    frame = frame.copy(deep=False) if len(kept) == len(names) else frame.iloc[:, list(kept.values())].copy()
+    frame.columns, frame.attrs = pd.Index(list(kept)), {}
+    return frame
 
 
 def _count_cells(line: str, delimiter: str) -> int | None:
@@ -212,7 +230,6 @@ def _count_cells(line: str, delimiter: str) -> int | None:
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Iterator[tuple[int, str]]:
     """The number and the text of each row that is not blank. pandas would pad a short row in silence."""
-    doubtful = []
     number, blank = start, delimiter + ' \t\n\xa0"\x1a'
     while number < len(lines):
         row, used = lines[number], 1
@@ -236,20 +253,19 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) 
                 )
             parts = [line.split(delimiter) for line in row.split("\n") if line.strip()]
             if len(parts) > 1 and row.count('"') % 2 == 0 and all(len(part) == width for part in parts):
-                doubtful.append(f"{number + 1} to {number + used}")
+                joined = f"makes one row of rows {number + 1} to {number + used}"
                 if '"' in map(str.strip, parts[0]):
                     raise KitError(
-                        f"'{path}', row {number + 1} has a lone quote as a cell, which makes one row of rows "
-                        f"{doubtful[-1]}. If it is a ditto mark, write the value in its place."
+                        f"'{path}', row {number + 1} has a lone quote as a cell, which {joined}. If it is a "
+                        "ditto mark, write the value in its place."
                     )
+                raise KitError(
+                    f"'{path}', row {number + 1} has a quote that {joined}, although each looks whole. "
+                    "Remove stray quotes. If they are meant, pass pandas.read_csv(path, dtype=str)."
+                )
         if row.lstrip(blank):
             yield number + 1, row
         number += used
-    if doubtful:
-        warn(
-            f"In '{path}', quotes make one row of lines {some(doubtful)}, although each line looks like a "
-            "row of its own. If those are stray quotes, remove them."
-        )
 
 
 def _body(path: Path, lines: list[str], header: _Header, names: list[str]) -> dict[int, str]:
@@ -260,16 +276,14 @@ def _body(path: Path, lines: list[str], header: _Header, names: list[str]) -> di
     check_shape(path, sum(map(bool, lines)) - 1, len(names))
     rows = dict(_rows(path, lines, start, delimiter, len(names)))
     if not rows:
-        raise KitError(
-            f"'{path}' has no rows below its header ({some(names)}). Check that it is the whole table."
-        )
+        raise KitError(f"'{path}' has no rows below its header ({some(names)}). Check that it is complete.")
     header_text = "\n".join(lines[header.lines])
     if repeated := [number for number, row in rows.items() if row == header_text]:
         raise KitError(f"'{path}', row {repeated[0]} repeats the header. Remove that row.")
     return rows
 
 
-def _parse(path: Path, rows: dict[int, str], delimiter: str, width: int, text: list[int]) -> pd.DataFrame:
+def _parse(path: Path, rows: _Rows, delimiter: str, width: int, text: list[int]) -> pd.DataFrame:
     columns = range(width)
     body = io.BytesIO()
     body.writelines(f"{row}\n".encode() for row in rows.values())
@@ -290,15 +304,14 @@ def _parse(path: Path, rows: dict[int, str], delimiter: str, width: int, text: l
         )
         return frame.set_axis(list(rows))
     except ValueError as error:
-        raise KitError(
-            f"'{path}' cannot be read as a table ({error}). Look for an unclosed quote."
-        ) from error
+        remedy = "Look for an unclosed quote."
+        raise KitError(f"'{path}' cannot be read as a table ({error}). {remedy}") from error
 
 
 def _read_numbers(
-    frame: pd.DataFrame, columns: dict[int, str], path: Path, rows: dict[int, str], delimiter: str | None
-) -> str | None:
-    """Read 1.250 and 1,250 by the decimal mark that the other columns show, and return that mark.
+    frame: pd.DataFrame, columns: dict[int, str], path: Path, rows: _Rows, delimiter: str | None
+) -> None:
+    """Read 1.250 and 1,250 by the decimal mark that the other columns show.
 
     A workbook has no delimiter, and its numbers are in no doubt.
     """
@@ -324,13 +337,8 @@ def _read_numbers(
         if decimal == "," and delimiter != ",":
             frame[one] = as_values(cells, columns[one], decimal)
         elif commas and decimal != ".":
-            _warn_of_points(cells, columns[one])
-    return decimal
-
-
-def _warn_of_points(cells: pd.Series, where: str) -> None:
-    if example := next((cell for cell in cells.dropna() if "." in cell), None):
-        warn(
-            f"{where}: the point in {example!r} is read as a decimal one, but may mark thousands. "
-            "If it does, save the table without thousands separators."
-        )
+            example = next(cell for cell in cells.dropna() if "." in cell)
+            raise KitError(
+                f"{columns[one]}: the point in {example!r} may mark decimals or thousands. Save the table "
+                "without thousands separators, or pass pandas.read_csv(path, sep=..., thousands=...)."
+            )

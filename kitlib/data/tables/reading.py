@@ -6,14 +6,14 @@ from typing import Any
 import pandas as pd
 
 from kitlib._arguments import check_choice, local_path
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, some
 from kitlib._files import PathLike
 from kitlib.data.ids import bare_ids
-from kitlib.data.tables.cells import MISSING, parse_number, plain, rows_of
+from kitlib.data.tables.cells import MISSING, SUMMARY, parse_number, plain, rows_of
 from kitlib.data.tables.image_folders import list_images
-from kitlib.data.tables.labels import POINT_ZERO, read_label_lists, read_labels
+from kitlib.data.tables.labels import POINT_ZERO, holds_lists, read_label_lists, read_labels
 from kitlib.data.tables.parsing import read_numbered, tidy_frame
-from kitlib.data.tables.table import FOLD, Table, check_cases, find_column
+from kitlib.data.tables.table import FOLD, Table, check_cases, check_slots, find_column, row_weights
 from kitlib.tasks.kinds import TASKS
 
 
@@ -29,6 +29,8 @@ def read_table(
     separator: str | None = None,
     case: str | None = None,
     encoding: str | None = None,
+    slot: str | None = None,
+    weight: str | None = None,
 ) -> Table:
     """Read a competition's table, and say what its columns are for.
 
@@ -40,13 +42,17 @@ def read_table(
         group: The column whose rows must stay in one fold, such as the patient.
         positive: The label, or list of labels, that counts as 1. All others count as 0.
         classes: Every class, in the order of the predictions, for a table that may lack some. For grades
-            that are words, their order from the lowest up.
-        task: "binary", "multiclass" (also from one-hot columns), "multilabel", "regression" or "ordinal". By
-            default the labels decide among the first three, with a warning where that is doubtful.
-        separator: What sets apart several labels in one cell, such as " ".
+            that are words, their order from the lowest up. NA or None is a class if it is listed.
+        task: "binary", "multiclass" (also from columns that are one-hot, shares or counts of votes),
+            "multilabel", "regression" or "ordinal". By default the labels decide among the first three, and a
+            doubtful column is refused.
+        separator: What sets apart several labels in one cell, such as " ". Lists need none.
         case: The column by which several images are scored and submitted as one. Pass it for the test table
             too.
         encoding: The file's text encoding, such as "cp1251".
+        slot: The column that says which of a case's images a row is, such as its view. It needs `case`. Pass
+            it for the test table too.
+        weight: The column of each row's weight in the loss. Scores count all rows alike.
 
     Returns:
         The Table, whose `.frame` holds every column.
@@ -56,23 +62,20 @@ def read_table(
     >>> table.ids.tolist(), table.frame["dx"].tolist(), table.task
     (['007', '008'], [0, 1], 'binary')
     """
-    targets: list[Any] = (
-        [] if target is None else list(target) if isinstance(target, list | tuple | pd.Index) else [target]
-    )
-    roles = [id, *targets, *(name for name in (group, case) if name is not None)]
-    if (
-        not all(isinstance(name, str) for name in roles)
-        or len({id, *targets}) <= len(targets)
-        or group in targets
-        or case in targets
-    ):
-        raise KitError(
-            f"id={id!r}, target={target!r}, group={group!r} and case={case!r} must be the names of different "
-            "columns."
-        )
+    several = isinstance(target, list | tuple | pd.Index)
+    targets: list[Any] = [] if target is None else list(target) if several else [target]
+    roles = [id, *targets, *(name for name in (group, case, slot, weight) if name is not None)]
+    named = all(isinstance(name, str) for name in roles)
+    if not named or len({id, *targets}) <= len(targets) or group in targets or case in targets:
+        given = f"id={id!r}, target={target!r}, group={group!r} and case={case!r}"
+        raise KitError(f"{given} must be the names of different columns.")
     _check_options(len(targets), positive, classes, task, separator)
+    if slot is not None and case is None:
+        raise KitError("`slot` says which of a case's images a row is. Name the case's column with case=.")
+    if any(roles.count(name) > 1 for name in (slot, weight)):
+        raise KitError(f"{slot=} and {weight=} must be columns of their own. Copy the column.")
 
-    numbers = targets if task == "regression" else []
+    numbers = [*(targets if task == "regression" else []), *filter(None, [weight])]
     text = [name for name in (*roles, FOLD) if name not in numbers]
     if isinstance(source, Table):
         source = source.frame
@@ -88,47 +91,55 @@ def read_table(
         raise KitError(f"There are no rows in {where}. Check the filter that made it.")
 
     _check_ids(frame[id], where)
+    last = frame[id].iloc[-1]
+    if SUMMARY.fullmatch(last) and (isinstance(source, pd.DataFrame) or not path.is_dir()):
+        raise KitError(
+            f"In {where}, the last row, {last!r}, seems to sum up the others. Remove it. If it is an image, "
+            "add its file's extension."
+        )
     names: tuple[str, ...] = tuple(targets)
+    if len(targets) == 1 and task in (None, "multilabel") and positive is None:
+        separator = separator or ("|" if holds_lists(frame[targets[0]]) else None)
+        if task and not separator:
+            raise KitError('task="multilabel" needs a list of 0/1 columns as `target`, or a `separator`.')
     if separator is not None:
         frame[targets[0]], names = read_label_lists(frame[targets[0]], where, separator, classes)
     elif len(targets) == 1:
         frame[targets[0]], names = read_labels(frame[targets[0]], where, positive, classes, task)
     elif targets:
-        _read_columns(frame, targets, where, positive, task)
-    if case is not None and frame[case].isna().any():
-        raise KitError(
-            f"In {where}, the case {case!r} is missing in {rows_of(frame[case], frame[case].isna())}. Fill "
-            "in or remove those rows."
-        )
+        task = _read_columns(frame, targets, where, positive, task)
+    if case is not None:
+        _check_filled(frame[case], "case", where)
+    if slot is not None:
+        frame[slot] = _read_groups(frame[slot])
+        _check_filled(frame[slot], "slot", where)
     if group is not None and group not in (id, case):
         frame[group] = _read_groups(frame[group])
     if FOLD in frame and FOLD not in roles:
         frame[FOLD] = _read_folds(frame[FOLD], where)
     labels = tuple(targets) if len(targets) > 1 else targets[0] if targets else None
-    table = Table(frame.reset_index(drop=True), id, labels, group, names, case, separator, task)
+    table = Table(frame.reset_index(drop=True), id, labels, group, names, case, separator, task, slot, weight)
     check_cases(table)
+    check_slots(table)
+    row_weights(table)
     return table
 
 
 def _check_options(targets: int, positive: object, classes: object, task: Any, separator: object) -> None:
     check_choice("task", task, (None, *TASKS))
     if (positive is not None) + (classes is not None) > bool(targets):
-        raise KitError(
-            "`positive` and `classes` describe the labels: pass `target`, and only one of the two."
-        )
+        raise KitError("`positive` and `classes` describe the labels: pass `target`, and only one of them.")
     if not targets and (task is not None or separator is not None):
         raise KitError("`task` and `separator` describe the labels: pass `target`, or leave them out.")
     if separator is not None:
         if not (isinstance(separator, str) and separator):
-            raise KitError(
-                f'separator={separator!r} is not valid. Give the text between labels, such as " ".'
-            )
+            raise KitError(f'separator={separator!r} is not valid. Give the text between labels, as in " ".')
         if targets > 1 or positive is not None or task not in (None, "multilabel"):
             raise KitError(
                 "`separator` splits one `target` column into several labels. Pass a single column, and no "
                 "`positive` or other `task`."
             )
-    elif task == "multilabel" and targets == 1:
+    elif task == "multilabel" and targets == 1 and positive is not None:
         raise KitError('task="multilabel" needs a list of 0/1 columns as `target`, or a `separator`.')
     elif targets > 1 and (task in ("binary", "ordinal") or classes is not None):
         raise KitError(
@@ -136,43 +147,61 @@ def _check_options(targets: int, positive: object, classes: object, task: Any, s
             'Several are one-hot classes (task="multiclass"), labels or a regression.'
         )
     elif positive is not None and task not in (None, "binary", "multilabel"):
-        raise KitError(
-            f"`positive` makes labels of 0 and 1, which task={task!r} has not. Pass one of the two."
-        )
+        raise KitError(f"`positive` makes labels of 0 and 1, which {task=} has not. Pass one of the two.")
     elif classes is not None and task in ("binary", "regression"):
         raise KitError(f"task={task!r} takes no `classes`. Leave them out; for two classes, pass `positive`.")
 
 
 def _read_columns(
     frame: pd.DataFrame, targets: list[str], where: str, positive: object, task: str | None
-) -> None:
+) -> str | None:
+    """Gives the task: where every row adds up to 1, the columns are the classes of one target."""
+    if task == "multiclass" and _holds_votes(frame[targets], where):
+        votes = frame[targets].map(parse_number)
+        frame[targets] = votes.div(votes.sum(axis=1), axis=0)
+        return task
     for column in targets:
         own = task if task == "regression" else None
         frame[column], names = read_labels(frame[column], where, positive, None, own)
         if len(names) > 2:
             raise KitError(
                 f"In {where}, column {column!r} holds {some(names)}. Each of several labels must be 0 or 1. "
-                'For numbers, pass task="regression".'
+                'For counts of votes, pass task="multiclass", and for amounts task="regression".'
             )
     totals = frame[targets].sum(axis=1)
-    if task == "multiclass" and (odd := (totals - 1).abs() > 0.02).any():
+    odd = (totals - 1).abs() > 0.02
+    if task == "multiclass" and odd.any():
         raise KitError(
             f"In {where}, one-hot columns must add up to 1, unlike {rows_of(totals, odd)}. Correct those "
-            'rows, add the missing class to `target`, or pass task="multilabel".'
+            'rows, remove any with no votes, add the missing class to `target`, or pass task="multilabel".'
         )
-    if task is None and (totals == 1).all():
-        warn(
-            f"In {where}, each row has exactly one of {some(targets)}, but they were read as separate "
-            'labels. Pass task="multiclass" if they are one-hot classes, or task="multilabel" to confirm.'
-        )
+    return "multiclass" if task is None and not odd.any() else task
+
+
+def _holds_votes(cells: pd.DataFrame, where: str) -> bool:
+    numbers = cells.map(parse_number, na_action="ignore").astype("float64")
+    if numbers.isna().any(axis=None) or not ((numbers > 1) & (numbers % 1 == 0)).any(axis=None):
+        return False
+    for name, column in numbers.items():
+        if rows := rows_of(cells[name], (column < 0) | (column % 1 != 0)):
+            raise KitError(
+                f"In {where}, column {name!r} has no count of votes in {rows}. Give whole numbers from 0 up, "
+                "or shares that add up to 1."
+            )
+    totals = numbers.sum(axis=1)
+    if rows := rows_of(totals, totals == 0):
+        raise KitError(f"In {where}, there are no votes in {rows}. Remove those rows.")
+    return True
+
+
+def _check_filled(cells: pd.Series, role: str, where: str) -> None:
+    if rows := rows_of(cells, cells.isna()):
+        remedy = "Fill in or remove those rows."
+        raise KitError(f"In {where}, the {role} {cells.name!r} is missing in {rows}. {remedy}")
 
 
 def _check_ids(ids: pd.Series, where: str) -> None:
-    if ids.isna().any():
-        raise KitError(
-            f"In {where}, the id {ids.name!r} is missing in {rows_of(ids, ids.isna())}. Fill in or remove "
-            "those rows."
-        )
+    _check_filled(ids, "id", where)
     bare = pd.Series(bare_ids(ids.tolist()), index=ids.index, dtype=object)
     if not bare.is_unique:
         repeated = ids[bare[bare.duplicated(keep=False)].sort_values(kind="stable").index]

@@ -12,8 +12,8 @@ from kitlib._files import PathLike, json_bytes, read_json, write_bytes
 from kitlib.data.tables.table import Table, check_table
 from kitlib.tasks.kinds import TASKS
 
-VERSION = 2
-_SINCE_2 = ("case", "separator", "kind")
+VERSION = 3
+_SINCE = {"case": 2, "separator": 2, "kind": 2, "slot": 3, "weight": 3}  # The version that added each role.
 
 
 def save_table(table: Table, path: PathLike) -> None:
@@ -24,7 +24,7 @@ def table_bytes(table: Table) -> bytes:
     check_table(table)
     columns = [{"name": str(name), **_encode(column)} for name, column in table.frame.items()]
     roles = {"id": table.id, "target": table.target, "group": table.group, "classes": table.classes}
-    roles |= {name: getattr(table, name) for name in _SINCE_2}
+    roles |= {name: getattr(table, name) for name in _SINCE}
     return json_bytes("table", VERSION, {**roles, "rows": len(table), "columns": columns})
 
 
@@ -37,7 +37,7 @@ def _parse_table(stored: dict[str, Any]) -> Table:
     target = tuple(stored["target"]) if isinstance(stored["target"], list) else stored["target"]
     if len(frame) != stored["rows"]:
         raise ValueError(f"{len(frame)} of {stored['rows']} rows")
-    later = {name: stored[name] for name in _SINCE_2 if stored["version"] > 1}
+    later = {name: stored[name] for name, since in _SINCE.items() if stored["version"] >= since}
     if later.get("kind") not in (None, *TASKS):
         raise ValueError(f"no task is named {later['kind']!r}")
     table = Table(frame, stored["id"], target, stored["group"], tuple(stored["classes"]), **later)
@@ -82,6 +82,6 @@ def _decode(column: dict[str, Any]) -> pd.Series:
     if kind in ("category", "ordered"):
         return pd.Series(pd.Categorical.from_codes(codes, column["values"], ordered=kind == "ordered"))
     values = np.array([*column["values"], np.nan], dtype=object)[codes]
-    if kind in ("object", "string", "boolean") or (kind.startswith(("Int", "UInt", "Float"))):
+    if kind in ("object", "string", "boolean") or kind.startswith(("Int", "UInt", "Float")):
         return pd.Series(values, dtype=object).astype(kind)
     return pd.Series(values).infer_objects()  # Text, in the type that this version of pandas uses for it.

@@ -15,6 +15,7 @@ from kitlib.tasks.kinds import TASKS, Ordinal, Task
 
 FOLD = "fold"
 NO_GROUP = "\x1f"  # Starts the key of a row that has no group.
+_PARTS_OF_A_FOLD = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +32,8 @@ class Table(Report):
         case: The column by which several images are scored and submitted as one.
         separator: What sets apart several labels in one cell of `target`.
         kind: The task, where `target` and `classes` do not show it.
+        slot: The column that says which of a case's images a row is.
+        weight: The column of each row's weight in the loss.
 
     >>> kit.read_table(data / "train.csv", id="image_name", target="diagnosis").task
     'multiclass'
@@ -44,6 +47,8 @@ class Table(Report):
     case: str | None = None
     separator: str | None = None
     kind: str | None = None
+    slot: str | None = None
+    weight: str | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -65,7 +70,7 @@ class Table(Report):
     def _sections(self) -> list[str | pd.DataFrame]:
         roles = [f"id '{self.id}'"]
         if self.task == "binary":
-            roles.append(f"target '{self.target}' ({(self.frame[self.target] == 1).sum():,} positive)")
+            roles.append(f"target '{self.target}' ({(self.frame[self.target] > 0.5).sum():,} positive)")
         elif self.task == "multilabel":
             roles.append(f"{len(self.classes)} labels")
         elif self.task is not None:
@@ -82,7 +87,7 @@ class Table(Report):
         counts = pd.DataFrame({FOLD: self.frame[FOLD].to_numpy(), "group": group_keys(self)})
         columns = {"rows": ("group", "size"), "groups": ("group", "nunique")}
         if self.task == "binary":
-            counts["positive"] = (self.frame[self.target] == 1).to_numpy()
+            counts["positive"] = (self.frame[self.target] > 0.5).to_numpy()
             columns["positives"] = ("positive", "sum")
         elif self.task in ("regression", "ordinal"):
             counts["label"] = label_matrix(self).mean(axis=1)
@@ -93,11 +98,11 @@ class Table(Report):
 def check_table(table: object, name: str = "table") -> Table:
     """Refuse what is no Table, or one whose frame was edited so that its roles no longer hold."""
     remedy = "Make one with read_table(<a path or a DataFrame>, id=..., target=..., group=...)."
-    table = check_type(
-        name, table, Table, "a Table", "Pass its `.table`." if "table" in dir(table) else remedy
-    )
+    remedy = "Pass its `.table`." if "table" in dir(table) else remedy
+    table = check_type(name, table, Table, "a Table", remedy)
     again = "Pass the edited frame through read_table(frame, id=..., target=..., group=...)."
-    roles = filter(None, [table.id, *(target_columns(table) if table.task else []), table.group, table.case])
+    optional = filter(None, [table.group, table.case, table.slot, table.weight])
+    roles = [table.id, *(target_columns(table) if table.task else []), *optional]
     if lost := [column for column in roles if list(table.frame.columns).count(column) != 1]:
         raise KitError(f"The table's frame no longer has exactly one column {some(map(repr, lost))}. {again}")
     ids = table.frame[table.id]
@@ -106,9 +111,8 @@ def check_table(table: object, name: str = "table") -> Table:
     if ids.isna().any() or pd.api.types.infer_dtype(table.ids) != "string":
         raise KitError(f"The ids in '{table.id}' are no longer all text. {again}")
     if not ids.is_unique:
-        raise KitError(
-            f"The table repeats ids: {some(ids[ids.duplicated()].unique())}. Keep one row for each."
-        )
+        repeated = ids[ids.duplicated()].unique()
+        raise KitError(f"The table repeats ids: {some(repeated)}. Keep one row for each.")
     return table
 
 
@@ -119,13 +123,11 @@ def column_key(name: object) -> str:
 
 def find_column(columns: Iterable[str], name: str, where: str) -> str:
     columns = list(columns)
-    found = [column for column in columns if column == name] or [
-        column for column in columns if column_key(column) == column_key(name)
-    ]
+    exact = [column for column in columns if column == name]
+    found = exact or [column for column in columns if column_key(column) == column_key(name)]
     if not found:
-        raise KitError(
-            f"There is no column {name!r} in {where}. Choose from: {some(map(repr, columns), limit=20)}."
-        )
+        choices = some(map(repr, columns), limit=20)
+        raise KitError(f"There is no column {name!r} in {where}. Choose from: {choices}.")
     if len(found) > 1:
         raise KitError(f"{len(found)} columns of {where} are named {name!r}. Rename or remove all but one.")
     return found[0]
@@ -155,6 +157,11 @@ def label_matrix(table: Table) -> np.ndarray:
     labels = _split_labels(table) if table.separator else task.labels(cells)
     _check_known(table, np.isnan(labels).any(axis=1))
     return labels
+
+
+def hard_labels(table: Table) -> np.ndarray:
+    """A mask of [row, class or label]. Of soft labels, the largest share or those above 0.5."""
+    return task_of(table).decisions(label_matrix(table))
 
 
 def check_class_count(table: Table) -> None:
@@ -250,6 +257,30 @@ def check_cases(table: Table) -> None:
         )
 
 
+def check_slots(table: Table) -> None:
+    if table.slot is not None and (twice := table.frame.duplicated([table.case, table.slot])).any():
+        cases = table.frame[table.case][twice].unique()
+        raise KitError(
+            f"{len(cases):,} cases of '{table.case}' have two images in one slot of '{table.slot}': "
+            f'{some(cases)}. Keep one of each, or leave out slot= and pool them with fuse="mean".'
+        )
+
+
+def row_weights(table: Table) -> np.ndarray:
+    if table.weight is None:
+        return np.ones(len(table))
+    cells = table.frame[table.weight]
+    weights = pd.to_numeric(cells, errors="coerce").to_numpy("float64", na_value=np.nan)
+    if (invalid := ~np.isfinite(weights) | (weights < 0)).any():
+        raise KitError(
+            f"The weight '{table.weight}' is negative, missing or no number for {some(table.ids[invalid])}. "
+            "Give each row a number of 0 or more."
+        )
+    if not weights.any():
+        raise KitError(f"All weights in '{table.weight}' are zero. Give some row a weight above 0.")
+    return weights
+
+
 def case_table(table: Table) -> Table:
     """A row for each case, with the mean of its numbers and its first image's other cells."""
     if table.case is None:
@@ -263,9 +294,17 @@ def case_table(table: Table) -> Table:
     if table.group not in (None, table.case):
         keys = pd.Series(group_keys(table)[first])
         frame[table.group] = keys.mask(keys.str.startswith(NO_GROUP))
-    return replace(
-        table, frame=frame.drop(columns=[] if table.id in roles else table.id), id=table.case, case=None
-    )
+    frame = frame.drop(columns=[] if table.id in roles else table.id)
+    return replace(table, frame=frame, id=table.case, case=None, slot=None)
+
+
+def held_out_parts(table: Table) -> np.ndarray:
+    """What a second stage holds out in turn: the folds or, of a single one, its groups dealt by label."""
+    if len(np.unique(folds := fold_numbers(table))) > 1:
+        return folds
+    groups = pd.factorize(group_keys(table), sort=True)[0]
+    labels = pd.DataFrame(label_matrix(table)).groupby(groups).mean().to_numpy()
+    return np.lexsort(labels.T).argsort()[groups] % _PARTS_OF_A_FOLD
 
 
 def fold_numbers(table: Table) -> np.ndarray:
@@ -274,9 +313,7 @@ def fold_numbers(table: Table) -> np.ndarray:
     folds = pd.to_numeric(table.frame[FOLD], errors="coerce").to_numpy(dtype="float64", na_value=np.nan)
     valid = (folds >= -1) & (folds < 2**31) & (folds == np.floor(folds))
     if not valid.all():
-        rows = (
-            f"{id} ({fold})" for id, fold in zip(table.ids[~valid], table.frame[FOLD][~valid], strict=True)
-        )
+        rows = map("{} ({})".format, table.ids[~valid], table.frame[FOLD][~valid])
         raise KitError(
             f"The 'fold' column is not a fold number for {some(rows)}. "
             "Use 0, 1, 2, ..., or -1 for rows that are only trained on."

@@ -26,7 +26,9 @@ _DETECTION = {
     "threshold": 1.5,
     "preemptive_behaviour": False,
 }
-_SAVE_AGAIN = "Save it as CSV (UTF-8), .xlsx or Parquet."
+# Western words have an accent or two. Another alphabet, read as Windows-1252, has many, or signs for letters.
+_NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\0-\x7f]{4}|[a-z][³¹¿¾¼][a-z]")
+_SAVE = "Save it as CSV (UTF-8), .xlsx or Parquet."
 
 
 def unpacked_bytes(path: Path) -> bytes:
@@ -47,15 +49,12 @@ def unpacked_bytes(path: Path) -> bytes:
                 if "[Content_Types].xml" in names:
                     return data
                 if len(names) != 1:
-                    raise KitError(
-                        f"'{path}' is a zip of {some(names)}, not one table. Unpack it. {_SAVE_AGAIN}"
-                    )
+                    raise KitError(f"'{path}' is a zip of {some(names)}, not one table. Unpack it. {_SAVE}")
                 with archive.open(names[0]) as member:
                     data = member.read(archive.getinfo(names[0]).file_size + 1)
     except FileNotFoundError as error:
-        raise KitError(
-            f"'{path}' does not exist. Check the path; the working directory is '{Path.cwd()}'."
-        ) from error
+        remedy = f"Check the path; the working directory is '{Path.cwd()}'."
+        raise KitError(f"'{path}' does not exist. {remedy}") from error
     except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
         raise KitError(f"'{path}' cannot be read ({error}). Check the path, or download it again.") from error
     return data
@@ -80,15 +79,13 @@ def _check(found: int, limit: int, unit: str, path: Path) -> None:
 
 
 def decode_text(data: bytes, path: Path, encoding: str | None) -> str:
-    name_it = 'Name its encoding, as in read_table(..., encoding="cp1251").'
+    advice = 'Name its encoding, as in read_table(..., encoding="cp1251").'
     guess = None
     if encoding is None:
         detector = require("charset_normalizer", "Reading a table")
         match = max(detector.from_bytes(data, **_DETECTION), key=_preference, default=None)
         if match is None:
-            raise KitError(
-                f"'{path}' is not a table in UTF-8, UTF-16 or Windows-1252. {name_it} Or: {_SAVE_AGAIN}"
-            )
+            raise KitError(f"'{path}' is not a table in UTF-8, UTF-16 or Windows-1252. {advice} Or: {_SAVE}")
         text = str(match)
         if not match.bom and "utf_8" not in match.could_be_from_charset:
             guess = match.encoding
@@ -96,13 +93,13 @@ def decode_text(data: bytes, path: Path, encoding: str | None) -> str:
         try:
             text = data.decode(encoding)
         except (LookupError, TypeError, UnicodeError) as error:
-            raise KitError(
-                f"'{path}' cannot be read with encoding={encoding!r} ({error}). {name_it}"
-            ) from error
+            raise KitError(f"'{path}' cannot be read with {encoding=} ({error}). {advice}") from error
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
+        raise KitError(f"'{path}' is not a table, or is damaged: line {line} holds a NUL character. {_SAVE}")
+    if guess == "cp1252" and (odd := _NOT_WESTERN.search(text)):
         raise KitError(
-            f"'{path}' is not a table, or is damaged: line {line} holds a NUL character. {_SAVE_AGAIN}"
+            f"'{path}' is not UTF-8, and as Windows-1252 it holds {odd[0]!r}. {advice} Or: {_SAVE}"
         )
     if guess:
         warn(
@@ -137,7 +134,7 @@ def sheets_as_csv(data: bytes, path: Path) -> list[str]:
     except (KitError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
-        raise KitError(f"'{path}' cannot be read as a workbook ({error}). {_SAVE_AGAIN}") from error
+        raise KitError(f"'{path}' cannot be read as a workbook ({error}). {_SAVE}") from error
 
 
 def _sheet_as_csv(sheet: Any, path: Path) -> str:

@@ -56,14 +56,18 @@ def _grid(augment: Augment, keys: np.ndarray, size: int, axis: int) -> np.ndarra
     return np.cumsum(widths, axis=1) - widths / 2 - size / 2
 
 
-def draw_effects(augment: Augment, keys: np.ndarray, shape: Shape) -> Draws:
-    """What `effects.apply` does to each example. An effect that is off has no entry, and costs nothing."""
+def draw_effects(
+    augment: Augment, keys: np.ndarray, shape: Shape, geometry: np.ndarray | None = None
+) -> Draws:
+    """What `effects.apply` does to each example. An effect that is off has no entry, and costs nothing.
+
+    `geometry` are the keys for the flips, where a case shares them.
+    """
     draws: Draws = {}
-    allowed = np.array(
-        [augment.flip_horizontal, augment.flip_vertical, augment.transpose and shape[0] == shape[1]]
-    )
+    transposes = augment.transpose and shape[0] == shape[1]
+    allowed = np.array([augment.flip_horizontal, augment.flip_vertical, transposes])
     if allowed.any():
-        draws["flips"] = (uniform(keys, "flips", 3) < 0.5) & allowed
+        draws["flips"] = (uniform(keys if geometry is None else geometry, "flips", 3) < 0.5) & allowed
     spread = np.array([augment.saturation, augment.contrast, augment.brightness])
     if spread.any():
         draws["colour"] = (spread * (2 * uniform(keys, "colour", 3) - 1)).astype(np.float32)

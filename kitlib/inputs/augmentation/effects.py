@@ -11,8 +11,11 @@ from kitlib.inputs.augmentation.draws import BLUR_RADIUS
 Array = Any
 
 
-def apply(images: Array, draws: Mapping[str, Array]) -> Array:
-    """From uint8 images [batch, height, width, 3] to float32 in 0-255. Draws of zero change nothing."""
+def apply(images: Array, draws: Mapping[str, Array], width: int = 1) -> Array:
+    """From uint8 images [batch, height, width, 3] to float32 in 0-255. Draws of zero change nothing.
+
+    `width` images in a row are one example, which is mixed with the one before it.
+    """
     xp = images.__array_namespace__()
     if "flips" in draws:
         horizontal, vertical, transpose = _per_image(draws["flips"])
@@ -29,7 +32,7 @@ def apply(images: Array, draws: Mapping[str, Array]) -> Array:
     if "holes" in draws:
         images = xp.where(_inside(xp, draws["holes"], images.shape[1:3]), 0, images)
     if "blend" in draws:
-        previous = xp.roll(images, 1, axis=0)
+        previous = xp.roll(images, width, axis=0)
         (blend,) = _per_image(draws["blend"])
         pasted = _inside(xp, draws["paste"], images.shape[1:3])
         images = xp.where(pasted, previous, images + blend * (previous - images))
@@ -45,9 +48,8 @@ def _colour(xp: Any, images: Array, saturation: Array, contrast: Array, brightne
     red, green, blue = images[..., :1], images[..., 1:2], images[..., 2:]
     largest = xp.maximum(xp.maximum(red, green), blue)
     smallest = xp.minimum(xp.minimum(red, green), blue)
-    images = images + (images - largest) * xp.minimum(
-        saturation, smallest / xp.maximum(largest - smallest, 1)
-    )
+    room = smallest / xp.maximum(largest - smallest, 1)
+    images = images + (images - largest) * xp.minimum(saturation, room)
     images = images + (images - images.mean(axis=(1, 2), keepdims=True)) * contrast
     return xp.clip(images + 255 * brightness, 0, 255)
 

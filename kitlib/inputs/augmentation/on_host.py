@@ -88,9 +88,7 @@ def _colour(image: np.ndarray, saturation: float, contrast: float, brightness: f
         vivid = np.flatnonzero(cv2.convertScaleAbs(largest, alpha=saturation / (1 + saturation)) > smallest)
     for channel in channels:
         if len(vivid):
-            low, high, own = (
-                plane.ravel()[vivid].astype(np.float32) for plane in (smallest, largest, channel)
-            )
+            low, high, own = (one.ravel()[vivid].astype(np.float32) for one in (smallest, largest, channel))
         cv2.addWeighted(channel, 1 + saturation, largest, -saturation, 0, channel)
         if len(vivid):
             factor = np.minimum(saturation, low / np.maximum(high - low, 1))

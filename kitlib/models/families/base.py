@@ -11,11 +11,13 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib.config.catalog import HUB, IMAGENET_SCALING, NAMED_WEIGHTS, as_shape, check_size, check_weights
-from kitlib.config.recipe import Size
+from kitlib.config.config import Size
 from kitlib.models.layers import InputScaling, Tensor
 from kitlib.models.weights import finding
 from kitlib.models.weights.finding import from_disk, from_hub, source_in_words
 from kitlib.models.weights.weight_files import WeightFile, fill, is_scaling, read_weight_file
+
+Blocks = list[tuple[str | None, list[keras.Variable]]]
 
 
 class Backbone(ABC):
@@ -30,18 +32,46 @@ class Backbone(ABC):
         """Fill what `build` made, and its input scaling: all of it or, on an error, none."""
 
     @abstractmethod
-    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+    def blocks(self, model: keras.Model) -> Blocks:
         """The model's variables from the input up, with their block's name. None joins the block before."""
 
     def depths(self, model: keras.Model) -> dict[int, int]:
         """For the `id` of each variable, how many blocks lie above its own."""
-        numbers: dict[str, int] = {}
-        levels: dict[int, int] = {}
-        level = 0
-        for block, variables in self.blocks(model):
-            level = numbers.setdefault(block, len(numbers) + 1) if block else level
-            levels |= dict.fromkeys(map(id, variables), level)
-        return {variable: len(numbers) - level for variable, level in levels.items()}
+        levels, count = _levels(self.blocks(model))
+        return {variable: count - level for variable, level in levels.items()}
+
+    def export(self, model: keras.Model, path: Path) -> None:
+        """Write the model's weights for PyTorch."""
+        raise KitError(
+            "Only a backbone from timm, transformers or PyTorch can be exported. Save this one as a Keras "
+            'model, with run.model(fold).save("model.keras").'
+        )
+
+    def freeze(self, model: keras.Model, share: float) -> set[int]:
+        """Stop that share of the blocks from training, with all below them. Gives their variables' ids."""
+        return freeze_lowest(model, self.blocks(model), share)
+
+
+def _levels(blocks: Blocks) -> tuple[dict[int, int], int]:
+    """The number of each variable's block, with 0 for what comes before the first; and how many there are."""
+    numbers: dict[str, int] = {}
+    levels: dict[int, int] = {}
+    level = 0
+    for block, variables in blocks:
+        level = numbers.setdefault(block, len(numbers) + 1) if block else level
+        levels |= dict.fromkeys(map(id, variables), level)
+    return levels, len(numbers)
+
+
+def freeze_lowest(model: keras.Model, blocks: Blocks, share: float) -> set[int]:
+    levels, count = _levels(blocks)
+    frozen = {variable for variable, level in levels.items() if level <= share * count + 0.5}
+    for layer in model._flatten_layers():
+        if layer.weights and frozen.issuperset(map(id, layer.weights)):
+            layer.trainable = False  # Which also keeps batch norm's statistics.
+    for variable in model.weights:
+        variable.trainable &= id(variable) not in frozen
+    return frozen
 
 
 class BuiltIn(Backbone):
@@ -70,18 +100,15 @@ class BuiltIn(Backbone):
         return in_file
 
     def how_to_get(self) -> str:
-        source = source_in_words(self.published())
-        return (
-            f"weights='imagenet' downloads those of {self.name}; with the internet off, attach {source} as a "
-            "dataset."
-        )
+        offline = f"with the internet off, attach {source_in_words(self.published())} as a dataset"
+        return f"weights='imagenet' downloads those of {self.name}; {offline}."
 
     def build(self, size: Size) -> keras.Model:
         check_size(self.name, size)
         images = keras.Input((*as_shape(size), 3), name="images")
         return self.model(images, self.features(InputScaling(name="scaling")(images)), name=self.name)
 
-    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+    def blocks(self, model: keras.Model) -> Blocks:
         matches = ((re.match(self.block_name, layer.name), layer.weights) for layer in model.layers)
         return [(match[0] if match else None, weights) for match, weights in matches]
 

@@ -38,9 +38,8 @@ class ConvNeXt(BuiltIn):
 
     def layer_name(self, in_file: str) -> str:
         # Keras prefixes its names, and leaves the last layer unnamed when it has no classifier.
-        return re.sub(
-            r"^layer_normalization(_\d+)?$", "head_layernorm", re.sub(r"^convnext_[a-z]+_", "", in_file)
-        )
+        name = re.sub(r"^convnext_[a-z]+_", "", in_file)
+        return re.sub(r"^layer_normalization(_\d+)?$", "head_layernorm", name)
 
 
 def _block(x: Tensor, prefix: str, drop_rate: float) -> Tensor:

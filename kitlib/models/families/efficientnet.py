@@ -72,14 +72,11 @@ class EfficientNet(BuiltIn):
             rounded = int(exact + 4) // 8 * 8
             return rounded + 8 if rounded < 0.9 * exact and not v2 else rounded
 
-        blocks = [
-            (
-                f"block{number}{chr(ord('a') + repeat)}_",
-                stage._replace(channels=widen(stage.channels), stride=1 if repeat else stage.stride),
-            )
-            for number, stage in enumerate(design.stages, start=1)
-            for repeat in range(math.ceil(design.depth * stage.repeats))
-        ]
+        blocks = []
+        for number, stage in enumerate(design.stages, start=1):
+            for repeat in range(math.ceil(design.depth * stage.repeats)):
+                own = stage._replace(channels=widen(stage.channels), stride=1 if repeat else stage.stride)
+                blocks.append((f"block{number}{chr(ord('a') + repeat)}_", own))
         x = _swish(_norm(conv(x, widen(design.stem), 3, 2, name="stem_conv"), "stem_", v2), "stem_")
         deepest = _DEEPEST_DROP_RATE if self.drop_path is None else self.drop_path
         for index, (prefix, stage) in enumerate(blocks):

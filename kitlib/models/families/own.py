@@ -3,6 +3,8 @@
 import inspect
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -10,8 +12,8 @@ import numpy as np
 
 from kitlib._errors import KitError
 from kitlib._functions import argument_count, calling, comes_from, mistake
-from kitlib.config.recipe import Config, Size, shape_of
-from kitlib.models.families.base import Backbone
+from kitlib.config.config import Config, Size, shape_of
+from kitlib.models.families.base import Backbone, Blocks, freeze_lowest
 from kitlib.models.layers import building
 
 
@@ -21,28 +23,33 @@ class OwnBackbone(Backbone):
         self.architecture, self._weights = (made, []) if isinstance(made, str) else _capture(config, made)
 
     def build(self, size: Size) -> keras.Model:
-        text = str(self.architecture).replace('"mixed_bfloat16"', f'"{keras.config.dtype_policy().name}"')
-        try:
-            return keras.models.model_from_json(json.dumps(json.loads(text, object_hook=_for_this_keras)))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise _not_storable(error) from error
+        policy = keras.config.dtype_policy().name
+        return rebuilt(str(self.architecture).replace('"mixed_bfloat16"', f'"{policy}"'), "backbone")
 
     def load_weights(self, model: keras.Model, weights: str | None) -> None:
         refuse_other_weights(weights)
         model.set_weights(self._weights)
 
-    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
-        return [
-            (layer.name if any("kernel" in one.name for one in layer.weights) else None, layer.weights)
-            for layer in model.layers
-        ]
+    def blocks(self, model: keras.Model) -> Blocks:
+        return _as_blocks(model.layers)
+
+    def freeze(self, model: keras.Model, share: float) -> set[int]:
+        return freeze_lowest(model, _as_blocks(_unnested(model)), share)
+
+
+def _as_blocks(layers: list[keras.Layer]) -> Blocks:
+    with_kernels = {id(one) for one in layers if any("kernel" in w.name for w in one.weights)}
+    return [(str(id(one)) if id(one) in with_kernels else None, one.weights) for one in layers]
+
+
+def _unnested(layer: keras.Layer) -> list[keras.Layer]:
+    is_model = isinstance(layer, keras.Function | keras.Sequential)
+    return [inner for one in layer.layers for inner in _unnested(one)] if is_model else [layer]
 
 
 def refuse_other_weights(weights: str | None) -> None:
     if weights not in (None, "auto"):
-        raise KitError(
-            f"weights='{weights}' is not an earlier run. Load other weights in your backbone function."
-        )
+        raise KitError(f"{weights=} is not an earlier run. Load other weights in your backbone function.")
 
 
 def call_function(config: Config) -> Any:
@@ -63,17 +70,17 @@ def _capture(config: Config, model: keras.Model) -> tuple[str, list[np.ndarray]]
         try:
             rank = len(model(keras.Input((*shape_of(config), 3))).shape)
         except (ValueError, AttributeError) as error:
-            raise KitError(
-                f"Your backbone must turn {config.size} px RGB images into one tensor: {error}"
-            ) from error
+            wanted = f"turn {config.size} px RGB images into one tensor"
+            raise KitError(f"Your backbone must {wanted}: {error}") from error
     if rank not in (2, 4):
-        raise KitError(
-            "Your backbone must give [batch, channels] or [batch, height, width, channels]. Pool it."
-        )
-    try:
+        raise KitError("Your backbone must give [batch, channels] or [batch, height, width, channels].")
+    with storing("backbone"):
         return model.to_json(), model.get_weights()
-    except (TypeError, NotImplementedError) as error:
-        raise _not_storable(error) from error
+
+
+def rebuilt(architecture: str, setting: str) -> Any:
+    with storing(setting):
+        return keras.saving.deserialize_keras_object(json.loads(architecture, object_hook=_for_this_keras))
 
 
 def _for_this_keras(stored: dict[str, Any]) -> dict[str, Any]:
@@ -86,16 +93,18 @@ def _for_this_keras(stored: dict[str, Any]) -> dict[str, Any]:
     if issubclass(kind, keras.Model):
         return stored
     off = [name for name, value in options.items() if name not in known and (value is None or value is False)]
-    unused = {
-        name for name in options.keys() - known for switch in off if f"{name}_".startswith(f"{switch}_")
-    }
+    unused = {name for name in options.keys() - known for one in off if f"{name}_".startswith(f"{one}_")}
     return {**stored, "config": {name: value for name, value in options.items() if name not in unused}}
 
 
-def _not_storable(error: Exception) -> KitError:
-    return KitError(
-        "Your backbone cannot be rebuilt from its Keras config, so its run could not be loaded. "
-        "Write keras.ops in place of Lambda layers, and mark your own layers with "
-        "@keras.saving.register_keras_serializable() and define them here too. Keras said: "
-        f"{str(error).strip().splitlines()[-1][:300]}"
-    )
+@contextmanager
+def storing(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise KitError(
+            f"Your {setting} cannot be rebuilt from its Keras config, so its run could not be loaded. "
+            "Write keras.ops in place of Lambda layers, and mark your own layers with "
+            "@keras.saving.register_keras_serializable() and define them here too. Keras said: "
+            f"{str(error).strip().splitlines()[-1][:300]}"
+        ) from error

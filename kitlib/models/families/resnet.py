@@ -41,9 +41,7 @@ class ResNet(BuiltIn):
         return f"{HUB}timm/{self.name}.a1_in1k"
 
 
-def _block(
-    x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: str, drop_rate: float
-) -> Tensor:
+def _block(x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: str, rate: float) -> Tensor:
     branch = x
     for number, shape in enumerate(convs, start=1):
         branch = _conv(branch, *shape, f"{prefix}conv{number}")
@@ -54,7 +52,7 @@ def _block(
     if x.shape[-1] != branch.shape[-1]:
         x = _norm(_conv(x, branch.shape[-1], 1, stride, f"{prefix}downsample.0"), f"{prefix}downsample.1")
     else:  # Beside a convolution, one more layer would change the order in which Keras lists the weights.
-        branch = dropped(branch, drop_rate, f"{prefix}drop")
+        branch = dropped(branch, rate, f"{prefix}drop")
     return layers.ReLU(name=f"{prefix}act")(layers.Add(name=f"{prefix}add")([branch, x]))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,41 +11,50 @@ import numpy as np
 
 from kitlib._arguments import local_path
 from kitlib._errors import KitError
-from kitlib.config.catalog import HUB, TIMM, as_shape
-from kitlib.config.recipe import Config, Size, shape_of
+from kitlib._files import atomic
+from kitlib._optional import require
+from kitlib.config.catalog import HUB, TIMM, TOKEN_POOLS, as_shape, no_class_token
+from kitlib.config.config import Config, Size, shape_of
 from kitlib.hardware.hosts import say
-from kitlib.models.families.base import Backbone
+from kitlib.models.families.base import Backbone, Blocks
 from kitlib.models.families.own import call_function, refuse_other_weights
 from kitlib.models.layers import InputScaling, Tensor
 from kitlib.models.translation import translations
 from kitlib.models.translation.exchange import Request, Translation
-from kitlib.models.translation.graph import Graph
-from kitlib.models.weights.finding import from_disk, from_hub
+from kitlib.models.translation.graph import Graph, Results, Weight
+from kitlib.models.weights.finding import HUB_FILE, from_disk, from_hub
+
+NO_MAP = "This backbone shows no feature map. Let its function return one that is not pooled."
 
 
 @keras.saving.register_keras_serializable(package="kitlib")
 class Translated(keras.layers.Layer):
-    """From scaled images to a graph's own pooled features, or else to its last map."""
+    """From scaled images to a graph's own pooled features, or else to its last map.
 
-    def __init__(self, graph: str, pooled: bool, **kwargs: Any) -> None:
+    With `token`, to its class token and the mean of its patches; and then to that mean at each of `depths`,
+    as shares of the blocks.
+    """
+
+    def __init__(
+        self, graph: str, pooled: bool, token: bool = False, depths: Sequence[float] = (), **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.graph = Graph.from_json(graph)
         self.pooled, self.seeds = pooled and bool(self.graph.channels), keras.random.SeedGenerator()
+        self.token, self.depths = token, list(depths)
+        if token and not (self.graph.layout == "tokens" and self.graph.evaluation.map):
+            raise no_class_token()
+        self.frozen: frozenset[str] = frozenset()
         if not (self.pooled or self.graph.evaluation.map):
             raise KitError("This backbone shows no feature map to pool. Leave `pool` as None.")
 
     def build(self, input_shape: Sequence[int | None]) -> None:
-        self.arrays = [
-            self.add_weight(
-                name=f"{weight.kind}_{number}",
-                shape=tuple(weight.shape),
-                dtype=weight.dtype,
-                initializer=lambda shape, dtype: np.zeros(shape, dtype),
-                trainable=weight.kind != "buffer",
-                autocast=False,
-            )
-            for number, weight in enumerate(self.graph.weights)
-        ]
+        def variable(number: int, weight: Weight) -> keras.Variable:
+            options = {"name": f"{weight.kind}_{number}", "trainable": weight.kind != "buffer"}
+            zeros = lambda shape, dtype: np.zeros(shape, dtype)  # noqa: E731
+            return self.add_weight(tuple(weight.shape), zeros, weight.dtype, autocast=False, **options)
+
+        self.arrays = [variable(number, weight) for number, weight in enumerate(self.graph.weights)]
 
     def by_name(self) -> dict[str, keras.Variable]:
         """Its variables, under their names in PyTorch."""
@@ -53,41 +63,59 @@ class Translated(keras.layers.Layer):
     def call(self, images: Tensor, training: bool = False) -> Tensor:
         variables, training = self.by_name(), bool(training and self.trainable)
         values = {name: variable.value for name, variable in variables.items()}
-        results = self.graph.run(values, images, training, self.seeds.next() if training else None)
+        key = self.seeds.next() if training else None
+        results = self.graph.run(values, images, training, key, frozen=self.frozen)
         for name, value in results.updates.items():
             variables[name].assign(value)
-        return results.features if self.pooled else results.map
+        return self._output_of(results)
+
+    def _output_of(self, results: Results) -> Tensor:
+        if not self.token:
+            return results.features if self.pooled else results.map
+        if results.token is None or (self.depths and not results.earlier):
+            raise no_class_token()
+        maps = [results.map, *(results.earlier[int(one * len(results.earlier))] for one in self.depths)]
+        return jax.numpy.hstack([results.token, *(one.mean(axis=(1, 2)) for one in maps)])
 
     def around_the_evidence(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The map that Grad-CAM reads, and this layer's output as a function of it."""
         if not self.graph.evaluation.evidence:
-            raise KitError(
-                "This backbone shows no feature map. Let its function return one that is not pooled."
-            )
+            raise KitError(NO_MAP)
         values, run = {name: one.value for name, one in self.by_name().items()}, jax.jit(self.graph.run)
 
         def rest(evidence: Tensor) -> Tensor:
-            results = run(values, images, evidence=evidence)
-            return results.features if self.pooled else results.map
+            return self._output_of(run(values, images, evidence=evidence))
 
         return run(values, images).evidence, rest
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        if self.token and self.graph.map_shape:
+            return input_shape[0], (2 + len(self.depths)) * self.graph.map_shape[-1]
         return (input_shape[0], *([self.graph.channels] if self.pooled else self.graph.map_shape or ()))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "graph": self.graph.to_json(), "pooled": self.pooled}
+        return {
+            **super().get_config(),
+            "graph": self.graph.to_json(),
+            "pooled": self.pooled,
+            "token": self.token,
+            "depths": self.depths,
+        }
 
 
 class TranslatedBackbone(Backbone):
-    def __init__(self, config: Config, architecture: str | None) -> None:
+    def __init__(self, config: Config, architecture: str | None, earlier: str | None = None) -> None:
         self._config = config
-        self._translation = None if architecture else _translate(config)
+        self._translation = None if architecture else _translate(config, earlier)
         self.architecture = self._translation.graph if self._translation else architecture
 
     def build(self, size: Size) -> keras.Model:
         images = keras.Input((*as_shape(size), 3), name="images")
-        layer = Translated(str(self.architecture), self._config.pool is None, name="translated")
+        pool = self._config.pool
+        depths = TOKEN_POOLS.get(str(pool), ())
+        layer = Translated(
+            str(self.architecture), pool is None, pool in TOKEN_POOLS, depths, name="translated"
+        )
         return keras.Model(images, layer(InputScaling(name="scaling")(images)), name="backbone")
 
     def load_weights(self, model: keras.Model, weights: str | None) -> None:
@@ -106,37 +134,73 @@ class TranslatedBackbone(Backbone):
         if translation.licence and weights is not None:
             say(f"The licence of the backbone's weights: {translation.licence}.")
 
-    def blocks(self, model: keras.Model) -> list[tuple[str | None, list[keras.Variable]]]:
+    def blocks(self, model: keras.Model) -> Blocks:
         layer = model.get_layer("translated")
         return [(weight.block, [one]) for weight, one in zip(layer.graph.weights, layer.arrays, strict=True)]
 
+    def export(self, model: keras.Model, path: Path) -> None:
+        layer, config = model.get_layer("translated"), self._config
+        own = ((name, one) for name, one in layer.by_name().items() if name.startswith("network."))
+        trained = {name.removeprefix("network."): np.asarray(one.value) for name, one in own}
+        if callable(config.backbone):
+            with atomic(path) as partial:
+                require("safetensors.numpy", "Exporting").save_file(trained, partial)
+        else:
+            request = Request(config.backbone, shape_of(config), False, built_with=_built_with(layer.graph))
+            translations.save_for_pytorch(request, trained, path)
 
-def _translate(config: Config) -> Translation:
+    def freeze(self, model: keras.Model, share: float) -> set[int]:
+        frozen, layer = super().freeze(model, share), model.get_layer("translated")
+        layer.frozen = frozenset(name for name, one in layer.by_name().items() if id(one) in frozen)
+        return frozen
+
+
+def _translate(config: Config, earlier: str | None = None) -> Translation:
+    shape = shape_of(config)
     if callable(config.backbone):
-        return translations.of_function(
-            config.backbone, lambda: call_function(config), shape_of(config), config.seed
-        )
+        return translations.of_function(config.backbone, lambda: call_function(config), shape, config.seed)
     weights, file = config.weights, None
-    if weights not in (None, "auto") and os.path.isfile(local_path("weights", weights) / "run.json"):
-        weights = None  # An earlier run brings its own.
+    marks = () if weights in (None, "auto") else ("run.json", "blend.json")
+    if any(os.path.isfile(local_path("weights", weights) / mark) for mark in marks):
+        weights = None  # An earlier run or a probe brings its own.
     if weights not in (None, "auto"):
         file = _timm_file(config.backbone, weights)
+    elif (
+        weights
+        and config.backbone.startswith(TIMM)
+        and (folder := translations.local_folder(config.backbone))
+    ):
+        file = _only_file(folder)
     seed = config.seed if weights is None else 0
-    return translations.of_name(
-        Request(config.backbone, shape_of(config), weights is not None, file, config.drop_path, seed)
-    )
+    request = Request(config.backbone, shape, weights is not None, file, config.drop_path, seed)
+    if earlier:
+        request = request._replace(built_with=_built_with(Graph.from_json(earlier)))
+    return translations.of_name(request)
+
+
+def _built_with(graph: Graph) -> dict[str, Any]:
+    pooler = any(weight.name.startswith("network.pooler.") for weight in graph.weights)
+    return {**graph.built_with, "pooler": pooler}
+
+
+def _only_file(folder: Path) -> str:
+    """Left to itself, timm would take the first of several."""
+    files = list(folder.glob(HUB_FILE)) or list(folder.glob("*.safetensors"))
+    if len(files) != 1:
+        raise KitError(
+            f"'{folder}' holds {len(files)} .safetensors files, and pickles are never loaded. "
+            f"Save the weights there as {HUB_FILE}, or pass one file as `weights`."
+        )
+    return str(files[0].absolute())
 
 
 def _timm_file(backbone: str, weights: str) -> str:
     if not backbone.startswith(TIMM):
-        raise KitError(
-            f"weights='{weights}' is not an earlier run. Give a folder as backbone='transformers:<folder>'."
-        )
+        raise KitError(f"{weights=} is no earlier run. A folder goes in backbone='transformers:<folder>'.")
     remedy = "Attach the model's model.safetensors and config.json from the Hugging Face hub."
     name = backbone.removeprefix(TIMM).partition(".")[0]
-    path = (
-        from_hub(weights, with_config=True) if weights.startswith(HUB) else from_disk(weights, name, remedy)
-    )
+    on_hub = weights.startswith(HUB)
+    path = from_hub(weights, with_config=True) if on_hub else from_disk(weights, name, remedy)
     if path.suffix != ".safetensors":
         raise KitError(f"'{path}' is not a .safetensors file, and pickles are never loaded. {remedy}")
     return str(path.absolute())

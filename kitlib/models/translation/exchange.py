@@ -5,7 +5,7 @@ import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Request(NamedTuple):
     file: str | None = None  # In place of timm's published weights.
     drop_path: float | None = None
     seed: int = 0
+    built_with: dict[str, Any] | None = None  # Of the earlier run whose weights it is to take.
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,14 @@ class Translation:
             np.savez(file, *self.arrays.values(), notes=np.frombuffer(notes, np.uint8))
 
     @classmethod
-    def cached(cls, path: Path) -> "Translation | None":
-        """A damaged file counts as none."""
-        with suppress(OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile), np.load(path) as file:
+    def load(cls, path: Path) -> "Translation":
+        with np.load(path) as file:
             graph, names, scaling, licence = json.loads(file["notes"].tobytes())
             return cls(graph, {name: file[f"arr_{n}"] for n, name in enumerate(names)}, scaling, licence)
+
+    @classmethod
+    def cached(cls, path: Path) -> "Translation | None":
+        """A damaged file counts as none."""
+        with suppress(OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile):
+            return cls.load(path)
         return None

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -34,12 +35,15 @@ _ABOUT_MEMORY = ("device", "layout", "memory_format", "pin_memory", "non_blockin
 class Features(torch.nn.Module):
     """Gives the pooled features and the last map of a network from timm, transformers or the user."""
 
-    def __init__(self, network: torch.nn.Module, **options: Any) -> None:
+    def __init__(self, network: torch.nn.Module, bgr: bool = False, **options: Any) -> None:
         super().__init__()
         self.network, self.options = network, options
+        self.bgr = bgr
 
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         network: Any = self.network
+        if self.bgr:
+            images = images.flip(1)
         if hasattr(network, "forward_features") and hasattr(network, "forward_head"):
             last = network.forward_features(images)
             pooled = network.forward_head(last)
@@ -90,6 +94,10 @@ class Steady(TorchDispatchMode):
         result, name = function(*args, **kwargs or {}), str(function).split(".")[1]
         if name in ("bernoulli", "bernoulli_", "rand", "rand_like"):
             result.fill_(STEADY_DRAW if name.startswith("rand") else 1)
+        elif name in ("uniform", "uniform_"):
+            low = args[1] if len(args) > 1 else 0  # Those left at their defaults are not passed.
+            high = args[2] if len(args) > 2 else 1
+            result.fill_(low + (high - low) * STEADY_DRAW)
         return result
 
 
@@ -104,10 +112,10 @@ def export(model: Features, shape: tuple[int, int], title: str) -> tuple[Graph, 
     if not (map_shape or evaluation.features):
         raise KitError(f"The tokens of {title} form no grid, so they cannot be pooled. Let it pool them.")
     evidence = _before_the_last_attention(evaluation, shapes) if layout == "tokens" else last
-    training, evaluation = (
-        Mode(mode.nodes, mode.features, mode.map if map_shape else None, own, mode.updates)
-        for mode, own in ((training, None), (evaluation, evidence if map_shape else None))
-    )
+    if map_shape:
+        evaluation = replace(evaluation, evidence=evidence)
+    else:
+        training, evaluation = replace(training, map=None), replace(evaluation, map=None)
     read = (name for node in (*evaluation.nodes, *training.nodes) for name in sources(node))
     arrays = {name: _array(tensors[name]) for name in (*read, *training.updates) if name in tensors}
     channels = int(shapes[evaluation.features][1]) if evaluation.features else None
@@ -122,9 +130,8 @@ def _export_mode(
     with _explaining(title, shape):
         with torch.no_grad():
             outputs = list(copy.deepcopy(model)(images))
-        program = torch.export.export(
-            model, (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False
-        )
+        any_batch = ({0: torch.export.Dim.AUTO},)
+        program = torch.export.export(model, (images,), dynamic_shapes=any_batch, strict=False)
         table = torch.export.default_decompositions()
         for operation in list(table.keys()):
             if str(operation).removeprefix("aten.").removesuffix(".default") in _KEPT_WHOLE:
@@ -153,9 +160,7 @@ def _export_mode(
             needed.update(source.name for source in node.all_input_nodes)
             nodes.append(node)
     if missing := sorted({str(node.target) for node in nodes if _operation(node) not in OPERATIONS}):
-        raise KitError(
-            f"{title} uses operations that the kit cannot translate: {some(missing)}. Use another backbone."
-        )
+        raise KitError(f"{title} uses what the kit cannot translate: {some(missing)}. Use another backbone.")
     shapes = {node.name: tuple(getattr(node.meta.get("val"), "shape", ())) for node in nodes}
     translated = [_node(node, names) for node in reversed(nodes)]
     return Mode(translated, results.get("features"), results.get("map"), None, updates), shapes
@@ -177,11 +182,10 @@ def _explaining(title: str, shape: tuple[int, int]) -> Iterator[None]:
 def _operation(node: torch.fx.Node) -> str:
     """As "max.dim" or, where the overload makes no difference, "add"."""
     name = str(node.target)
-    name = (
-        name.removeprefix("aten.").lstrip("_")
-        if name.startswith("aten.")
-        else getattr(node.target, "__name__", name)
-    )
+    if name.startswith("aten."):
+        name = name.removeprefix("aten.").lstrip("_")
+    else:
+        name = getattr(node.target, "__name__", name)
     return name if name in OPERATIONS else name.partition(".")[0]
 
 
@@ -244,6 +248,7 @@ def _layout(network: Any, sizes: tuple[int, ...], image: tuple[int, int]) -> tup
             return "channels_last", list(sizes)
         return "channels_first", [*sizes[1:], sizes[0]]
     patches = sizes[0] - getattr(network, "num_prefix_tokens", 0)
+    patches -= getattr(getattr(network, "config", None), "num_register_tokens", 0)
     grids = ([side // patch for side in image] for patch in range(1, min(image) + 1))
     grid = next((grid for grid in grids if 0 <= patches - math.prod(grid) <= _MOST_SPECIAL_TOKENS), None)
     return "tokens", grid and [*grid, sizes[1]]
@@ -256,10 +261,8 @@ def _weights(model: Features, arrays: Arrays) -> list[Weight]:
         *(torch.nn.Linear, torch.nn.MultiheadAttention, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d),
         *(torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d),
     )
-    owners = {name: modules.get(name.rpartition(".")[0]) for name in trained & arrays.keys()}
-    kernels = {
-        name for name, owner in owners.items() if isinstance(owner, layers) and name.endswith("weight")
-    }
+    in_layers = (name for name in trained if isinstance(modules.get(name.rpartition(".")[0]), layers))
+    kernels = {name for name in in_layers if name in arrays and name.endswith("weight")}
     blocks = _blocks(modules, kernels)
 
     def weight(name: str, array: np.ndarray) -> Weight:
@@ -273,12 +276,8 @@ def _weights(model: Features, arrays: Arrays) -> list[Weight]:
 def _blocks(modules: Mapping[str, torch.nn.Module], kernels: set[str]) -> list[str]:
     """The innermost members of lists that hold several kernels. Without any, each kernel is a block."""
     lists = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
-    members = [
-        name
-        for name, module in modules.items()
-        if isinstance(modules[name.rpartition(".")[0]], lists)
-        and not isinstance(module, lists)
-        and sum(kernel.startswith(f"{name}.") for kernel in kernels) > 1
-    ]
+    listed = (name for name in modules if isinstance(modules[name.rpartition(".")[0]], lists))
+    single = (name for name in listed if not isinstance(modules[name], lists))
+    members = [name for name in single if sum(kernel.startswith(f"{name}.") for kernel in kernels) > 1]
     innermost = [name for name in members if not any(other.startswith(f"{name}.") for other in members)]
     return innermost or sorted(kernels)

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from kitlib._files import check_version
 from kitlib.config.blueprint import GRAPH_FORMAT
 from kitlib.models.translation.operations import OPERATIONS, PRECISE, RANDOM
 
-VERSION = 1
+VERSION = 2
 IMAGES = "images"
 STEADY_DRAW = 0.999  # In place of every random number, where results are compared: it drops nothing.
 _SLIPS = (ArithmeticError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
@@ -46,6 +46,8 @@ class Results(NamedTuple):
     map: Any
     evidence: Any  # The map that Grad-CAM reads.
     updates: dict[str, Array]
+    token: Any = None  # A transformer's class token.
+    earlier: Any = None  # With a class token, the maps that enter each of the blocks.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Graph:
     channels: int | None  # Of the features.
     map_shape: list[int] | None
     layout: str  # Of the maps in PyTorch: "channels_first", "channels_last" or "tokens".
+    built_with: dict[str, Any] = field(default_factory=dict)  # What the first weights' files said of it.
 
     def to_json(self) -> str:
         return json.dumps({"format": GRAPH_FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
@@ -78,9 +81,8 @@ class Graph:
             check_version(stored.pop("version"), VERSION, "The backbone's graph has")
             del stored["format"]
             for name in ("training", "evaluation"):
-                stored[name] = Mode(
-                    **{**stored[name], "nodes": [Node(*one) for one in stored[name]["nodes"]]}
-                )
+                nodes = [Node(*one) for one in stored[name]["nodes"]]
+                stored[name] = Mode(**{**stored[name], "nodes": nodes})
             graph = cls(**{**stored, "weights": [Weight(*one) for one in stored["weights"]]})
             named = {node.operation for mode in (graph.training, graph.evaluation) for node in mode.nodes}
         except (*_SLIPS, RecursionError) as error:
@@ -99,34 +101,50 @@ class Graph:
         training: bool = False,
         key: Array | None = None,
         evidence: Array | None = None,
+        frozen: frozenset[str] = frozenset(),
     ) -> Results:
-        """From scaled images [batch, height, width, 3], in their precision. `evidence` replaces that map."""
+        """From scaled images [batch, height, width, 3], in their precision. `evidence` replaces that map.
+
+        A batch norm whose statistics are among the `frozen` weights uses those, in training too.
+        """
         mode, draw = self.training if training else self.evaluation, _drawing(key)
         values = {**weights, IMAGES: jnp.moveaxis(images, -1, 1)}
+        wide = jnp.promote_types(images.dtype, "float32")
         of_images = {IMAGES}  # What comes of the weights alone stays in float32.
-        for node in mode.nodes:
+        for node in (_with_frozen_statistics(node, frozen) for node in mode.nodes):
             try:
                 dtype = None
                 if of_images.intersection(sources(node)) and node.operation != "sym_size":
                     of_images.add(node.name)
                 if node.name in of_images and node.operation != "getitem":
-                    dtype = "float32" if node.in_a_norm or node.operation in PRECISE else images.dtype
+                    dtype = wide if node.in_a_norm or node.operation in PRECISE else images.dtype
                 values[node.name] = _apply(node, values, dtype, draw)
             except _SLIPS as error:
-                raise KitError(
-                    f"The backbone's operation '{node.operation}' cannot be run in JAX: {error!r}."
-                ) from error
+                problem = f"'{node.operation}' cannot be run in JAX: {error!r}"
+                raise KitError(f"The backbone's operation {problem}.") from error
             if node.name == mode.evidence and evidence is not None:
                 values[node.name] = self._with_map(values[node.name], evidence)
-        features, map, evidence = (
-            shaped(values[name].astype(images.dtype)) if name else None
-            for name, shaped in (
-                (mode.features, jnp.asarray),
-                (mode.map, self.as_map),
-                (mode.evidence, self.as_map),
-            )
-        )
-        return Results(features, map, evidence, {name: values[new] for name, new in mode.updates.items()})
+        features = values[mode.features].astype(images.dtype) if mode.features else None
+        map = self.as_map(values[mode.map].astype(images.dtype)) if mode.map else None
+        evidence = self.as_map(values[mode.evidence].astype(images.dtype)) if mode.evidence else None
+        updates, token = {name: values[new] for name, new in mode.updates.items()}, None
+        if mode.map and map is not None and self.layout == "tokens":
+            tokens = values[mode.map].astype(images.dtype)
+            token = tokens[:, 0] if tokens.shape[1] > map.shape[1] * map.shape[2] else None
+        earlier = None if token is None else [self.as_map(one) for one in self._entering(mode, values)]
+        return Results(features, map, evidence, updates, token, earlier)
+
+    def _entering(self, mode: Mode, values: Mapping[str, Any]) -> list[Array]:
+        """For each block, the first tokens that meet one of its weights."""
+        blocks, shape = {weight.name: weight.block for weight in self.weights}, values[str(mode.map)].shape
+        found: dict[str, Array] = {}
+        for names in map(sources, mode.nodes):
+            tokens = [
+                one for one in names if one not in blocks and getattr(values[one], "shape", ()) == shape
+            ]
+            if tokens and (block := next(filter(None, map(blocks.get, names)), None)):
+                found.setdefault(block, values[tokens[0]])
+        return list(found.values())
 
     def as_map(self, x: Array) -> Array:
         if self.layout == "tokens" and self.map_shape:  # The class token and its like come first.
@@ -145,6 +163,12 @@ def sources(node: Node) -> list[str]:
     """The names that a node reads."""
     arguments = jax.tree.leaves([node.arguments, list(node.options.values())], lambda one: type(one) is dict)
     return [one["of"] for one in arguments if isinstance(one, dict) and "of" in one]
+
+
+def _with_frozen_statistics(node: Node, frozen: frozenset[str]) -> Node:
+    if node.operation != "native_batch_norm_legit_functional" or node.arguments[3]["of"] not in frozen:
+        return node
+    return node._replace(arguments=[*node.arguments[:5], False, *node.arguments[6:]])
 
 
 def _apply(node: Node, values: Mapping[str, Any], dtype: Any, draw: Callable[..., Array]) -> Any:

@@ -5,13 +5,16 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from kitlib._errors import KitError, some
+from kitlib._files import atomic
 from kitlib.config.catalog import IMAGENET_SCALING, TIMM, TRANSFORMERS
 from kitlib.models.translation.exchange import Request, Translation
 from kitlib.models.translation.exporting import Features, translate
@@ -20,17 +23,41 @@ from kitlib.models.translation.exporting import Features, translate
 class Loaded(NamedTuple):
     model: Features
     described: Mapping[str, Any]  # Its "mean", "std" and "license", where they are stated.
+    built_with: dict[str, Any]
 
     def translated(self, shape: tuple[int, int], title: str) -> Translation:
         graph, arrays = translate(self.model, shape, title)
+        graph = replace(graph, built_with=self.built_with)
         scaling = np.array(IMAGENET_SCALING)
         if self.described.get("mean") is not None:
             scaling = 255 * np.array([np.broadcast_to(self.described[name], 3) for name in ("mean", "std")])
         return Translation(graph.to_json(), arrays, scaling.tolist(), self.described.get("license"))
 
+    def save_with(self, trained: Mapping[str, np.ndarray], path: Path) -> None:
+        from safetensors.torch import save_file
+
+        network = self.model.network
+        own = dict(
+            [
+                *network.named_parameters(remove_duplicate=False),
+                *network.named_buffers(remove_duplicate=False),
+            ]
+        )
+        if odd := [name for name, one in trained.items() if name not in own or own[name].shape != one.shape]:
+            raise KitError(
+                f"The backbone that PyTorch gives here differs from this run's in {some(odd, 3)}. Install "
+                "the version of timm or transformers that it was trained with."
+            )
+        network.float().load_state_dict(
+            {name: torch.tensor(one) for name, one in trained.items()}, strict=False
+        )
+        with atomic(path) as partial:
+            state = {name: one.contiguous().clone() for name, one in network.state_dict().items()}
+            save_file(state, partial, {"format": "pt"})
+
 
 def of_module(module: torch.nn.Module) -> Loaded:
-    return Loaded(Features(module), getattr(module, "pretrained_cfg", {}))
+    return Loaded(Features(module), getattr(module, "pretrained_cfg", {}), {})
 
 
 def load(request: Request) -> Loaded:
@@ -44,30 +71,45 @@ def load(request: Request) -> Loaded:
         offline = "pass its folder as `weights`" if from_timm else f"use backbone='{TRANSFORMERS}<folder>'"
         raise KitError(
             f"'{request.backbone}' could not be loaded ({type(error).__name__}: {str(error).strip()[:400]})\n"
-            f"Check the name. With the internet off, attach the model as a dataset and {offline}."
+            "Check the name. A gated model needs your token in HF_TOKEN, a variable or a secret on Colab. "
+            f"With the internet off, attach the model as a dataset and {offline}."
         ) from error
 
 
 def _from_timm(request: Request) -> Loaded:
     import timm
 
+    from kitlib.models.translation.timm_weights import loaded_whole
+
     name, (height, width) = request.backbone.removeprefix(TIMM), request.shape
-    options: dict[str, Any] = {"pretrained": request.pretrained, "num_classes": 0}
-    if request.drop_path is not None:
-        options["drop_path_rate"] = request.drop_path
+    model_args = (request.built_with or {}).get("model_args", {})
+    overlay = {}
     if request.file:
         config = Path(request.file).with_name("config.json")
         beside = json.loads(config.read_bytes()) if config.is_file() else {}
+        model_args = beside.get("model_args") or {}
         beside = beside.get("pretrained_cfg", beside)
         stated = {key: beside[key] for key in ("mean", "std", "license") if key in beside}
-        options["pretrained_cfg_overlay"] = {"file": request.file, "custom_load": False, **stated}
-    try:  # timm resamples position embeddings to this size as it loads them.
-        network = timm.create_model(name, img_size=height if height == width else (height, width), **options)
-    except TypeError as error:
-        if "img_size" not in str(error):
-            raise
-        network = timm.create_model(name, **options)
-    return of_module(network)
+        # With a source, timm would take the weights of an hf-hub: or local-dir: name and not this file's.
+        overlay = {"file": request.file, "source": "", "custom_load": False, **stated}
+    options = {**model_args, "num_classes": 0, "pretrained_cfg_overlay": overlay}
+    if request.drop_path is not None:
+        options["drop_path_rate"] = request.drop_path
+    sized = {**options, "img_size": height if height == width else (height, width)}
+
+    def create(pretrained: bool) -> torch.nn.Module:
+        try:  # timm resamples position embeddings to this size as it loads them.
+            return timm.create_model(name, pretrained, **sized)
+        except TypeError as error:
+            if "img_size" not in str(error):
+                raise
+            return timm.create_model(name, pretrained, **options)
+
+    published = not request.file and ":" not in name
+    network = (
+        loaded_whole(create, f"'{request.backbone}'", published) if request.pretrained else create(False)
+    )
+    return of_module(network)._replace(built_with={"model_args": model_args})
 
 
 def _from_transformers(request: Request) -> Loaded:
@@ -79,27 +121,49 @@ def _from_transformers(request: Request) -> Loaded:
         if not hasattr(config, "drop_path_rate"):
             raise KitError(f"'{request.backbone}' has no stochastic depth. Leave drop_path as None.")
         config.drop_path_rate = request.drop_path
+    built_with = {"bgr": False, "pooler": True, **(request.built_with or {})}
     described, missing = {}, []
     if request.pretrained:
         network, report = transformers.AutoModel.from_pretrained(
             name, config=config, use_safetensors=True, output_loading_info=True, trust_remote_code=False
         )
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        scales = getattr(processor, "do_normalize", False)
-        mean, deviation = (processor.image_mean, processor.image_std) if scales else (0, 1)
-        described, missing = (
-            {"mean": mean, "std": deviation, "license": _licence(name)},
-            report["missing_keys"],
-        )
+        mean, deviation, built_with["bgr"] = _scaling_of(processor)
+        described = {"mean": mean, "std": deviation, "license": _licence(name)}
+        missing = report["missing_keys"]
     else:
         network = transformers.AutoModel.from_config(config, trust_remote_code=False)
-    if any(key.startswith("pooler.") for key in missing):  # A classifier's file has none: it would be random.
-        network.pooler = None
-    if lacking := sorted(key for key in missing if not key.startswith("pooler.")):
+    if hasattr(network, "vision_model"):  # A fine-tuned classifier's file has this tower alone.
+        network = network.vision_model
+        missing = [key.removeprefix("vision_model.") for key in missing if key.startswith("vision_model.")]
+    pooler = {key for key in network.state_dict() if key.startswith("pooler.")}
+    if lacking := sorted(set(missing) - pooler):
         raise KitError(f"The weights of '{request.backbone}' lack {some(lacking, 3)}. Use a whole model.")
-    network = getattr(network, "vision_model", network)
+    if pooler and (missing or not built_with["pooler"]):  # A classifier's file has none: it would be random.
+        network.pooler = None
     resamples = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-    return Loaded(Features(network, **{"interpolate_pos_encoding": True} if resamples else {}), described)
+    options = {"interpolate_pos_encoding": True} if resamples else {}
+    return Loaded(Features(network, built_with["bgr"], **options), described, {"bgr": built_with["bgr"]})
+
+
+def _scaling_of(processor: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The mean and the deviation as shares of 255, and whether blue comes first.
+
+    Each family has switches of its own, so these are measured on pictures of one colour.
+    """
+
+    def processed(colour: tuple[int, int, int]) -> np.ndarray:
+        pixels = processor(Image.new("RGB", (224, 224), colour), return_tensors="pt")["pixel_values"]
+        return pixels[0, :, pixels.shape[2] // 2, pixels.shape[3] // 2].double().numpy()
+
+    colour = (40, 110, 230)
+    black, white, found = (processed(one) for one in ((0, 0, 0), (255, 255, 255), colour))
+    for bgr in (False, True):
+        order = slice(None, None, -1 if bgr else 1)
+        span = (white - black)[order]
+        if np.allclose(255 * (found - black)[order] / span, colour, atol=0.01):
+            return -black[order] / span, 1 / span, bgr
+    raise KitError(f"{type(processor).__name__} does more than scale each colour. Choose another backbone.")
 
 
 def _licence(name: str) -> str | None:
@@ -113,6 +177,9 @@ def _licence(name: str) -> str | None:
 if __name__ == "__main__":
     asked, target, complaint = Request(*json.loads(sys.argv[1])), Path(sys.argv[2]), Path(sys.argv[3])
     try:
-        load(asked).translated(asked.shape, f"'{asked.backbone}'").save(target)
+        if sys.argv[4:]:
+            load(asked).save_with(Translation.load(Path(sys.argv[4])).arrays, target)
+        else:
+            load(asked).translated(asked.shape, f"'{asked.backbone}'").save(target)
     except KitError as error:
         complaint.write_text(str(error), encoding="utf-8")

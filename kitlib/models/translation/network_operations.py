@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kitlib.models.convolutions import depthwise_conv, pointwise_conv
+from kitlib.models.convolutions import depthwise_conv, pointwise_conv, widened
+from kitlib.models.training_batch import moments
 
 Sizes = Sequence[int]
 _WIDEST_SHIFTED = 9  # A wider depthwise kernel takes too long to compile as shifted slices.
@@ -33,9 +34,8 @@ def convolution(
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), range(2, x.ndim))
         margins = zip(weight.shape[2:], dilation, padding, _each(output_padding, rank), strict=True)
-        pads = tuple(
-            (gap * (side - 1) - pad, gap * (side - 1) - pad + more) for side, gap, pad, more in margins
-        )
+        reaches = ((gap * (side - 1) - pad, more) for side, gap, pad, more in margins)
+        pads = tuple((reach, reach + more) for reach, more in reaches)
         spread, stride = stride, (1,) * rank
     x, kernel = jnp.moveaxis(x, 1, -1), weight.transpose(*range(2, x.ndim), 1, 0)
     side = len(kernel)
@@ -69,7 +69,7 @@ def attention(
     if is_causal or enable_gqa:
         raise NotImplementedError("causal or grouped attention")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = (query @ key.swapaxes(-1, -2)).astype("float32") * scale
+    scores = widened(query @ key.swapaxes(-1, -2)) * scale
     if attn_mask is not None:
         scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
     shares = jax.nn.softmax(scores).astype(value.dtype)
@@ -82,24 +82,16 @@ def dropout(draw: Callable[..., Array], x: Array, p: float, train: bool | None =
 
 
 def batch_norm(
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
+    x: Array, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Any, ...]:
-    """The last two results are the new running statistics."""
+    """`mean` and `variance` are the running statistics, and the last two results are the new ones."""
     x = jnp.moveaxis(x, 1, -1)
-    mean, variance = running_mean, running_var
+    running_mean, running_var = mean, variance
     if training:
-        axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[-1]
-        mean, variance = x.mean(axes), x.var(axes)
+        mean, variance, count = moments(x, range(x.ndim - 1))
         if running_mean is not None:
             running_mean += momentum * (mean - running_mean)
-            running_var += momentum * (variance * (count / max(count - 1, 1)) - running_var)
+            running_var += momentum * (variance * (count / (count - (count > 1))) - running_var)
     x = _affine((x - mean) * lax.rsqrt(variance + eps), weight, bias)
     return jnp.moveaxis(x, -1, 1), None, None, running_mean, running_var
 
@@ -111,9 +103,8 @@ def layer_norm(x: Array, shape: Sizes, weight: Array | None, bias: Array | None,
 def group_norm(
     x: Array, weight: Array | None, bias: Array | None, n: int, c: int, cells: int, groups: int, eps: float
 ) -> tuple[Array]:
-    x = _standardised(x.reshape(n, groups, -1, *x.shape[2:]), tuple(range(2, x.ndim + 1)), eps).reshape(
-        x.shape
-    )
+    grouped = x.reshape(n, groups, -1, *x.shape[2:])
+    x = _standardised(grouped, tuple(range(2, grouped.ndim)), eps).reshape(x.shape)
     return (jnp.moveaxis(_affine(jnp.moveaxis(x, 1, -1), weight, bias), -1, 1),)
 
 
@@ -147,10 +138,10 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    windows = _windows(x, kernel_size, stride, padding, ceil_mode)
-    sums, counts = lax.reduce_window(x, 0.0, lax.add, *windows), []
+    sums = lax.reduce_window(x, 0.0, lax.add, *_windows(x, kernel_size, stride, padding, ceil_mode))
+    counts = []
     for axis in (-2, -1):
-        side, step, (pad, _) = (part[axis] for part in windows)
+        side, step, pad = (_each(sizes, 2)[axis] for sizes in (kernel_size, stride or kernel_size, padding))
         starts, margin = np.arange(sums.shape[axis]) * step - pad, pad * count_include_pad
         counts.append(np.minimum(starts + side, x.shape[axis] + margin) - np.maximum(starts, -margin))
     return sums / jnp.asarray(divisor_override or np.outer(*counts), x.dtype)
@@ -201,13 +192,21 @@ def _resampled(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
 
 def _windows(x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> tuple[Any, Any, Any]:
     """A pool's sides, steps and padding, for every axis."""
-    kernel, stride, pads = _each(kernel, 2), _each(stride or kernel, 2), []
-    for size, side, step, pad in zip(x.shape[-2:], kernel, stride, _each(padding, 2), strict=True):
-        more = -(size + 2 * pad - side) % step if ceil_mode else 0
-        # A last window that would start in the padding is left out.
-        pads.append((pad, pad + more if pad + more < side else pad))
-    ones = (1,) * (x.ndim - 2)
-    return (*ones, *kernel), (*ones, *stride), ((0, 0),) * len(ones) + tuple(pads)
+    axes = zip(x.shape[-2:], _each(kernel, 2), _each(stride or kernel, 2), _each(padding, 2), strict=True)
+    untouched = [(1, 1, (0, 0))] * (x.ndim - 2)
+    sides, steps, pads = zip(*untouched, *(_window(*axis, ceil_mode) for axis in axes), strict=True)
+    return sides, steps, pads
+
+
+def _window(size: int, side: int, step: int, pad: int, ceil_mode: bool) -> tuple[int, int, tuple[int, int]]:
+    """The same for one axis, without the part of the window that never meets the map."""
+    travel = (size + 2 * pad - side + (step - 1 if ceil_mode else 0)) // step * step
+    if travel >= size + pad:  # A last window that would start in the padding is left out.
+        travel -= step
+    before = min(pad, travel)
+    reach = min(side - pad, size)
+    after = max(travel + reach - size, 0)
+    return before + reach, min(step, before + size), (before, after)
 
 
 def _each(sizes: Sizes, rank: int) -> tuple[int, ...]:

@@ -19,9 +19,8 @@ from kitlib.models.translation.network_operations import Sizes
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     def reduce(x: Array, dim: Any = None, keepdim: bool = False, dtype: Any = None, **options: Any) -> Array:
-        return function(
-            x, axis=dim if isinstance(dim, int) else tuple(dim or ()) or None, keepdims=keepdim, **options
-        )
+        axis = dim if isinstance(dim, int) else tuple(dim or ()) or None
+        return function(x, axis=axis, keepdims=keepdim, **options)
 
     return reduce
 
@@ -50,15 +49,10 @@ def _expand(x: Array, sizes: Sizes, implicit: bool = False) -> Array:
     return jnp.broadcast_to(x, [old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
 
 
-def _squeeze(x: Array, dim: int | Sizes) -> Array:
-    return x.squeeze([axis for axis in ([dim] if isinstance(dim, int) else dim) if x.shape[axis] == 1])
-
-
 def _pad(x: Array, pad: Sizes, value: float = 0) -> Array:
     last_first = [(before, after, 0) for before, after in zip(pad[::2], pad[1::2], strict=True)]
-    return lax.pad(
-        x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(last_first)) + last_first[::-1]
-    )
+    untouched = [(0, 0, 0)] * (x.ndim - len(last_first))
+    return lax.pad(x, jnp.asarray(value, x.dtype), untouched + last_first[::-1])
 
 
 def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
@@ -86,22 +80,15 @@ def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     return x if max is None else jnp.where(x > max, max, x)
 
 
-def _same(x: Array) -> Array:
-    return x
-
-
 _AS_IN_NUMPY = (
     "abs ceil cos exp expm1 floor log log1p log2 logical_and logical_not logical_or bitwise_and bitwise_not "
     "bitwise_or matmul maximum minimum reciprocal remainder round sign sin sqrt tanh where"
 )
 _AS_IN_PYTHON = "eq floordiv ge getitem gt le lt mod mul ne neg pow truediv"
-_SOFT = {
-    "softmax": lambda x, dim, half_to_float: jax.nn.softmax(x, dim),
-    "log_softmax": lambda x, dim, half_to_float: jax.nn.log_softmax(x, dim),
-}
 # Under bfloat16, these get their arguments in float32.
 PRECISE: dict[str, Callable[..., Any]] = {
-    **_SOFT,
+    "softmax": lambda x, dim, half_to_float: jax.nn.softmax(x, dim),
+    "log_softmax": lambda x, dim, half_to_float: jax.nn.log_softmax(x, dim),
     "native_batch_norm_legit_functional": network.batch_norm,
     "native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, momentum, eps: (
         network.batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
@@ -119,6 +106,7 @@ PRECISE: dict[str, Callable[..., Any]] = {
 RANDOM: dict[str, Callable[..., Any]] = {
     "bernoulli.p": lambda draw, x, p: (draw(x.shape) >= 1 - p).astype(x.dtype),
     "rand": lambda draw, size, dtype=None: draw(tuple(size)),
+    "uniform": lambda draw, x, low=0, high=1: (low + (high - low) * draw(x.shape)).astype(x.dtype),
     "native_dropout": network.dropout,
     "scaled_dot_product_attention": network.attention,
 }
@@ -173,7 +161,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "view": jnp.reshape,
     "permute": jnp.transpose,
     "unsqueeze": jnp.expand_dims,
-    "squeeze": _squeeze,
+    "squeeze": lambda x, dim: x.squeeze([axis for axis in jax.tree.leaves(dim) if x.shape[axis] == 1]),
     "expand": _expand,
     "repeat": jnp.tile,
     "flip": jnp.flip,
@@ -192,8 +180,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select_scatter": lambda x, source, dim, index: x.at[_along(x, dim, index)].set(source),
     "index_put": _index_put,
     # Copies and new arrays
-    "alias": _same,
-    "clone": _same,
+    "alias": lambda x: x,
+    "clone": lambda x: x,
     "detach": lax.stop_gradient,
     "copy": lambda x, source, non_blocking=False: jnp.broadcast_to(source, x.shape).astype(x.dtype),
     "to_copy": lambda x, dtype=None: x.astype(dtype or x.dtype),

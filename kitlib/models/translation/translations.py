@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,12 +13,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kitlib._bootstrap import install_what_is_missing, pinned
 from kitlib._errors import KitError, some
-from kitlib._files import PACKAGE
-from kitlib._functions import function_digest
-from kitlib.config.catalog import TRANSFORMERS
+from kitlib._files import file_checksum
+from kitlib._optional import require
+from kitlib.hardware import machine
 from kitlib.hardware.hosts import say
+from kitlib.identity.digests import function_digest
 from kitlib.models.translation.exchange import Request, Translation
 
 _TORCH = ("torch", "torchvision")  # A platform's own builds, which an install must not replace.
@@ -25,8 +29,36 @@ _LIBRARIES = (*_TORCH, "timm", "transformers")
 _ANNOUNCEMENT = "Translating {} from PyTorch, and checking it. This is done once, and can take minutes."
 
 
+def local_folder(backbone: str) -> Path | None:
+    """The folder that a name such as "transformers:<folder>" or "timm:local-dir:<folder>" stands for."""
+    named = re.fullmatch(r"(?:transformers|timm:local-dir):(.+)", backbone, re.IGNORECASE)
+    return Path(named[1]) if named and os.path.isdir(named[1]) else None
+
+
 def of_name(request: Request) -> Translation:
     """A child process exports it, so this one never loads PyTorch."""
+    _require_libraries(request)
+    folder = local_folder(request.backbone)
+    files = [*folder.glob("*.json"), *folder.glob("*.safetensors")] if folder else []
+    if request.file:
+        files += [Path(request.file), *Path(request.file).parent.glob("config.json")]
+    path = _cache_file(request, [(file.name, file_checksum(file)) for file in sorted(set(files))])
+    if found := Translation.cached(path):
+        return found
+    say(_ANNOUNCEMENT.format(request.backbone))
+    _in_a_child(request, path)
+    return Translation.load(path)
+
+
+def save_for_pytorch(request: Request, trained: dict[str, np.ndarray], path: Path) -> None:
+    """The library's whole state_dict, which also has entries that no feature depends on."""
+    _require_libraries(request)
+    with tempfile.TemporaryDirectory() as scratch:
+        Translation("", trained, [], None).save(source := Path(scratch) / "trained.npz")
+        _in_a_child(request, path, str(source))
+
+
+def _require_libraries(request: Request) -> None:
     library = request.backbone.partition(":")[0]
     needed = dict.fromkeys(("torch", "torchvision", library))
     install_what_is_missing({name: name for name in needed}, keeping=_TORCH)
@@ -35,42 +67,23 @@ def of_name(request: Request) -> Translation:
             f"backbone={request.backbone!r} needs {some(missing)}, to be translated. Install that with: "
             f"pip install {' '.join([*missing, *pinned(_TORCH)])}"
         )
-    folder = request.backbone.removeprefix(TRANSFORMERS) if library != "timm" else None
-    folder = os.path.dirname(request.file) if request.file else folder
-    files = sorted(Path(folder).iterdir()) if folder and os.path.isdir(folder) else []
-    models = [file for file in files if file.suffix in (".safetensors", ".json")]
-    path = _cache_file(
-        request, [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in models]
-    )
-    if found := Translation.cached(path):
-        return found
-    say(_ANNOUNCEMENT.format(request.backbone))
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)]),
-        "JAX_PLATFORMS": "cpu",  # This process holds the chips.
-        "USE_TF": "0",
-    }
+
+
+def _in_a_child(request: Request, target: Path, *trained: str) -> None:
+    environment = machine.child_environment(USE_TF="0")
+    # Only the notebook's own process can read Colab's secrets.
+    is_local = local_folder(request.backbone)
+    if not is_local and (token := require("huggingface_hub", "Fetching a backbone").get_token()):
+        environment["HF_TOKEN"] = token
     with tempfile.TemporaryDirectory() as scratch:
         complaint = Path(scratch) / "error.txt"
-        command = [
-            sys.executable,
-            "-m",
-            f"{__package__}.libraries",
-            json.dumps(request),
-            str(path),
-            str(complaint),
-        ]
+        arguments = [json.dumps(request), str(target), str(complaint), *trained]
+        command = [sys.executable, "-m", f"{__package__}.libraries", *arguments]
         child = subprocess.run(command, env=environment, capture_output=True, check=False)
         if complaint.exists():
             raise KitError(complaint.read_text(encoding="utf-8"))
-    if found := Translation.cached(path):
-        return found
-    last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-3:])[-600:]
-    cause = "It was killed, most likely for this machine's memory." if child.returncode == -9 else last_words
-    raise KitError(
-        f"The process that translates '{request.backbone}' ended with code {child.returncode}. {cause}"
-    )
+    if child.returncode or not target.exists():
+        raise KitError(f"The process that translates '{request.backbone}' {machine.how_it_ended(child)}")
 
 
 def of_function(
@@ -99,8 +112,5 @@ def _cache_file(*identity: object) -> Path:
     versions = [found.version for name in _LIBRARIES for found in metadata.distributions(name=name)]
     code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
     name = hashlib.sha256(repr((identity, versions, code)).encode()).hexdigest()[:24]
-    return (
-        Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser().absolute()
-        / "translations"
-        / f"{name}.npz"
-    )
+    home = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser().absolute()
+    return home / "translations" / f"{name}.npz"

@@ -45,11 +45,9 @@ def source_in_words(source: str) -> str:
 
 def download(url: str) -> Path:
     file = url.rpartition("/")[2]
+    place = {"cache_dir": os.environ.get("KERAS_HOME"), "cache_subdir": "models"}
     try:
-        cache = os.environ.get("KERAS_HOME")
-        return Path(
-            keras.utils.get_file(file, url, file_hash=CHECKSUMS[file], cache_subdir="models", cache_dir=cache)
-        )
+        return Path(keras.utils.get_file(file, url, file_hash=CHECKSUMS[file], **place))
     except Exception as error:  # Keras reports a failed download as a bare Exception.
         raise KitError(f"'{file}' could not be downloaded: {error}\n{_OFFLINE.format(what=url)}") from error
 
@@ -105,8 +103,7 @@ def _weight_files(folder: Path) -> list[Path]:
         for parent in level[:64]:
             with suppress(OSError), os.scandir(parent) as scan:
                 entries += (entry for entry in islice(scan, 1000) if not entry.name.startswith("."))
-        files += (
-            Path(entry) for entry in entries if entry.name.lower().endswith(_SUFFIXES) and entry.is_file()
-        )
+        named = (entry for entry in entries if entry.name.lower().endswith(_SUFFIXES))
+        files += (Path(entry) for entry in named if entry.is_file())
         level = sorted(Path(entry) for entry in entries if entry.is_dir())
     return sorted(files)

@@ -60,13 +60,11 @@ def _read_hdf5(source: Any) -> WeightFile:
         if _names(root, "layer_names"):
             return WeightFile(list(_legacy_layers(root)), ordered=True)
         groups = list(_variable_groups(file))
-        layers = [
-            (group.attrs.get("name", group.parent.name), [_array(group[str(n)]) for n in range(len(group))])
-            for group in groups
-        ]
+        names = [group.attrs.get("name", group.parent.name) for group in groups]
+        arrays = [[_array(group[str(n)]) for n in range(len(group))] for group in groups]
         # This format numbers the layers of each container apart, so order is lost between containers.
         containers = {group.parent.parent.name for group in groups if group["0"].ndim == 4}
-        return WeightFile(layers, ordered=len(containers) == 1)
+        return WeightFile(list(zip(names, arrays, strict=True)), ordered=len(containers) == 1)
 
 
 def _legacy_layers(root: h5py.Group) -> Iterator[Layer]:
@@ -109,11 +107,8 @@ def _read_safetensors(path: Path) -> WeightFile:
     tensors = require("safetensors.numpy", "Reading .safetensors weights").load_file(path)
     layers = []
     for owner in sorted({key.rpartition(".")[0] for key in tensors}):
-        arrays = [
-            tensors[f"{owner}.{part}"].astype("float32")
-            for part in _TORCH_ORDER
-            if f"{owner}.{part}" in tensors
-        ]
+        keys = (f"{owner}.{part}" for part in _TORCH_ORDER)
+        arrays = [tensors[key].astype("float32") for key in keys if key in tensors]
         # Training on several GPUs, or inside a larger model, puts a prefix before timm's names.
         name = re.sub(r"^((module|model|backbone|encoder)\.)+", "", owner)
         layers.append((name, [array.transpose(2, 3, 1, 0) if array.ndim == 4 else array for array in arrays]))
@@ -146,21 +141,19 @@ def is_scaling(arrays: list[np.ndarray]) -> bool:
     return _shapes(arrays) == ((3,), (3,))
 
 
-def _match(
-    file: WeightFile, wanted: dict[str, _Shapes], name: str, by_order: bool
-) -> dict[str, list[np.ndarray]]:
+def _match(file: WeightFile, wanted: dict[str, _Shapes], name: str, by_order: bool) -> dict[str, list[Any]]:
     """The file's arrays for each wanted layer: by name, or else by order, as Keras itself loads them."""
-    places = _by_name(file, wanted)
+    places: dict[str, int] = {}
+    for place, (layer, arrays) in enumerate(file.layers):
+        if wanted.get(layer) == _shapes(arrays):
+            places.setdefault(layer, place)
     if len(places) < len(wanted) and file.ordered and by_order:
         in_order = _by_order(file, wanted)
         places = in_order if len(in_order) == len(wanted) else places
     # A classifier may be left over, but a convolution means a deeper or a different network.
     used = set(places.values())
-    spare = [
-        layer
-        for place, (layer, arrays) in enumerate(file.layers)
-        if place not in used and any(array.ndim == 4 for array in arrays)
-    ]
+    unused = (layer for place, layer in enumerate(file.layers) if place not in used)
+    spare = [layer for layer, arrays in unused if any(array.ndim == 4 for array in arrays)]
     if missing := [layer for layer in wanted if layer not in places]:
         count = f"{len(missing)} of the backbone's {len(wanted)} layers"
         problem = f"{count} are missing or have other shapes ({some(missing, 3)})"
@@ -171,14 +164,6 @@ def _match(
     else:
         return {layer: file.layers[place][1] for layer, place in places.items()}
     raise KitError(f"does not fit backbone={name!r}: {problem}")
-
-
-def _by_name(file: WeightFile, wanted: dict[str, _Shapes]) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, (layer, arrays) in enumerate(file.layers):
-        if wanted.get(layer) == _shapes(arrays):
-            places.setdefault(layer, place)
-    return places
 
 
 def _by_order(file: WeightFile, wanted: dict[str, _Shapes]) -> dict[str, int]:

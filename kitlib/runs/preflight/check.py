@@ -18,13 +18,14 @@ from kitlib._display import Report
 from kitlib._errors import KitError
 from kitlib._optional import require
 from kitlib.config.catalog import is_translated
-from kitlib.config.recipe import Config, check_config, shape_of, source_shape
+from kitlib.config.config import Config, check_config, shape_of, source_shape
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records
 from kitlib.data.tables.table import FOLD
 from kitlib.hardware.clock import duration
 from kitlib.hardware.devices import check_cores, current
-from kitlib.inputs.batches import TrainingBatches
+from kitlib.hardware.machine import how_it_ended
+from kitlib.inputs.batches import Pictures, TrainingBatches
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.external import External
 from kitlib.inputs.keys import key
@@ -35,6 +36,10 @@ from kitlib.runs.preflight.compiler import GIB, TARGETS, Target
 
 _HEADROOM = 0.9
 _TIMED_IMAGES = 32
+_METHOD = (
+    "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak rates. "
+    "Nothing was run. Compiling, input and saving come on top, and real chips stay below their peak."
+)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -66,6 +71,8 @@ class Preflight(Report):
         title = f"Preflight for {self.target}: "
         if self.fits is None:
             return [title + "not checked", str(self.reason)]
+        if self.reason:
+            return [title + "does not fit", self.reason]
         limit = _in_words(TARGETS[self.target].memory)
         used = "more than its" if self.memory_per_chip is None else f"{_in_words(self.memory_per_chip)} of"
         facts = (
@@ -75,26 +82,16 @@ class Preflight(Report):
         if not self.fits:
             smaller = f"batch_size={self.batch_size_to_try}" if self.batch_size_to_try else "a smaller size"
             split = ", or a larger cores_per_replica" if self.replicas > 1 else ""
-            same_batch = "micro_batch_size and remat=True save memory and keep the batch."
+            same_batch = "micro_batch_size, remat=True and shard=True save memory and keep the batch."
             return [title + "does not fit", facts, f"Try {smaller}{split}, and check again. {same_batch}"]
-        return [
-            title + "fits",
-            facts,
-            f"Estimate: at least {duration(3600 * (self.hours or 0))} for {self._steps:,} steps and the "
-            "predictions.",
-            self._feeding(),
-            "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak "
-            "rates. Nothing was run. Compiling, input and saving come on top, and real chips stay below "
-            "their peak.",
-        ]
+        time = duration(3600 * (self.hours or 0))
+        estimate = f"Estimate: at least {time} for {self._steps:,} steps and the predictions."
+        return [title + "fits", facts, estimate, self._feeding(), _METHOD]
 
     def _feeding(self) -> str:
         chips, host = self.images_per_second or 0, self.host_images_per_second or 0
-        verdict = (
-            "keeps up"
-            if host >= chips
-            else f"could not keep up with chips at their peak. {INPUT_REMEDY[:-1]}"
-        )
+        behind = f"could not keep up with chips at their peak. {INPUT_REMEDY[:-1]}"
+        verdict = "keeps up" if host >= chips else behind
         return (
             f"The chips could take at most {chips:,.0f} images/s. With cores like this machine's, the host's "
             f"{TARGETS[self.target].host_cores} would supply about {host:,.0f}, so it {verdict}."
@@ -112,7 +109,8 @@ def preflight(
 ) -> Preflight:
     """Compile the steps that `cross_validate` would run on a TPU, without one.
 
-    It needs the extra `preflight`. A large backbone takes many minutes.
+    It needs the extra `preflight`. A large backbone takes many minutes. Without the compiler, it can still
+    tell from shapes that a model is too large.
 
     Args:
         config: The recipe.
@@ -139,13 +137,19 @@ def preflight(
     steps, calls = np.sum([plan.work(test_rows=test_rows) for plan in plans], axis=0).tolist()
     precision = "bfloat16" if config.precision == "auto" else config.precision
     report = Preflight(target=target, replicas=replicas, precision=precision, _config=config, _steps=steps)
-    if reason := compiler.why_unavailable():
-        return replace(report, reason=reason)
-
-    print(f"Compiling for {target}. A large backbone takes many minutes.", flush=True)
-    figures = _compile(_job(config, examples, target, cores_per_replica), chip)
+    if not (unavailable := compiler.why_unavailable()):
+        print(f"Compiling for {target}. A large backbone takes many minutes.", flush=True)
+    figures = _compile(_job(config, examples, target, cores_per_replica, not unavailable), chip)
     if "crash" in figures:
         return replace(report, reason=figures["crash"])
+    if "training" not in figures:
+        if figures["objection"]:
+            return replace(
+                report, fits=False, memory_per_chip=figures["by_shapes"], reason=figures["objection"]
+            )
+        needed = _in_words(figures["by_shapes"])
+        room = f"\nBy shapes alone, the state and a reserve for activations take {needed} a chip."
+        return replace(report, reason=f"{unavailable}{room}")
     training, prediction = figures["training"], figures.get("prediction")
     memory = training["memory"]
     if prediction and prediction["memory"]:  # Validation runs while the chip holds the training state.
@@ -154,30 +158,27 @@ def preflight(
     if not (prediction and prediction["fits"] and memory <= chip.memory):
         smaller = smaller_batch(config.batch_size, memory, figures["state"], chip.memory)
         return replace(report, fits=False, batch_size_to_try=smaller)
-    a_step, a_call = (
-        chip.least_seconds(one["flops"], one["bytes_accessed"]) for one in (training, prediction)
-    )
-    seconds, speed = steps * a_step + calls * a_call, plans[0].size / a_step
+    a_step = chip.least_seconds(training["flops"], training["bytes_accessed"])
+    a_call = chip.least_seconds(prediction["flops"], prediction["bytes_accessed"])
+    hours, speed = (steps * a_step + calls * a_call) / 3600, plans[0].size * examples.width / a_step
     supply = _host_speed(config, examples, chip)
-    return replace(
-        report, fits=True, hours=seconds / 3600, images_per_second=speed, host_images_per_second=supply
-    )
+    return replace(report, fits=True, hours=hours, images_per_second=speed, host_images_per_second=supply)
 
 
 def _host_speed(config: Config, examples: Examples, chip: Target) -> float:
     """From this machine's CPU time for a few images. Those that fit in the host's memory are decoded once."""
     rows = np.resize(examples.by_id[:_TIMED_IMAGES], _TIMED_IMAGES)
     pixels = Pixels(RecordImages(examples.records), source_shape(config))
-    fill, out = training_fill(config, pixels)(rows, key(rows)), np.empty((1, *shape_of(config), 3), np.uint8)
+    fill = training_fill(config, pixels)(Pictures(rows, key(rows), key(rows)))
+    out = np.empty((1, *shape_of(config), 3), np.uint8)
     pixels.get(rows[:1])  # The first call is slow.
     times = [time.process_time()]
-    for work in (
-        lambda place: pixels.get(rows[place : place + 1]),
-        lambda place: fill(out, slice(place, place + 1)),
-    ):
-        for place in range(_TIMED_IMAGES):
-            work(place)
-        times.append(time.process_time())
+    for place in range(_TIMED_IMAGES):
+        pixels.get(rows[place : place + 1])
+    times.append(time.process_time())
+    for place in range(_TIMED_IMAGES):
+        fill(out, slice(place, place + 1))
+    times.append(time.process_time())
     decoding, whole = np.diff(times) / _TIMED_IMAGES
     kept = min(1, CACHE_SHARE * chip.host_memory / (len(examples.ids) * math.prod(pixels.shape)))
     seconds = whole - min(decoding, whole) * kept * (1 - 1 / config.epochs)
@@ -199,22 +200,28 @@ def _in_words(memory: int) -> str:
     return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
 
 
-def _job(config: Config, examples: Examples, target: str, cores_per_replica: int) -> bytes:
+def _job(config: Config, examples: Examples, target: str, cores_per_replica: int, compile: bool) -> bytes:
     blueprint, layers = examples.blueprint(config), {}
-    if callable(config.backbone) or is_translated(config.backbone):
+    if callable(config.backbone) or is_translated(config.backbone) or config.head:
         current()
         import keras
 
         from kitlib.models.backbones import backbone_of
+        from kitlib.models.own_head import capture_head
 
-        blueprint = replace(blueprint, architecture=backbone_of(config).architecture)
+        architecture, (head, _) = (
+            backbone_of(config).architecture,
+            capture_head(config, examples.task.outputs),
+        )
+        blueprint = examples.blueprint(config, architecture, head)
         registered = keras.saving.get_custom_objects().items()
-        layers = {name: layer for name, layer in registered if f'"{name}"' in str(blueprint.architecture)}
+        layers = {name: layer for name, layer in registered if f'"{name}"' in f"{architecture}{head}"}
     job = {
         "blueprint": blueprint.to_dict(),
         "functions": {"loss": config.loss, "optimizer": config.optimizer},
         "layers": layers,
         "target": target,
+        "compile": compile,
         "cores_per_replica": cores_per_replica,
     }
     # What a notebook defines cannot be imported by the child, so it travels by value. It is never stored.
@@ -227,13 +234,7 @@ def _compile(job: bytes, chip: Target) -> dict[str, Any]:
         answer = Path(folder) / "figures.json"
         child = compiler.run_python(chip, ["-m", f"{__package__}.child", str(answer)], job)
         if not answer.exists():
-            last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-3:])[-600:]
-            cause = (
-                "It was killed, most likely for this machine's memory."
-                if child.returncode == -9
-                else last_words
-            )
-            return {"crash": f"The compiler's process ended with code {child.returncode}. {cause}"}
+            return {"crash": f"The compiler's process {how_it_ended(child)}"}
         figures = json.loads(answer.read_text(encoding="utf-8"))
     if "error" in figures:
         raise KitError(figures["error"])

@@ -12,7 +12,7 @@ import keras
 
 from kitlib._errors import KitError
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.recipe import precision_on
+from kitlib.config.config import precision_on
 from kitlib.engine.step import TrainingStep
 from kitlib.hardware.devices import arrange
 from kitlib.hardware.mesh import Placement
@@ -23,18 +23,24 @@ def compile_steps(job: dict[str, Any]) -> dict[str, Any]:
     keras.saving.get_custom_objects().update(job["layers"])
     blueprint = Blueprint.from_dict(job["blueprint"])
     blueprint = replace(blueprint, config=blueprint.config.replace(**job["functions"]))
-    hardware = arrange(compiler.devices(compiler.TARGETS[job["target"]]), job["cores_per_replica"])
-    step = TrainingStep(blueprint, precision_on(blueprint.config, hardware), Placement(hardware))
-    state = step.initial_state()
-    figures = {"state": _size(state), "weights": _size(state["weights"])}
+    config, chip = blueprint.config, compiler.TARGETS[job["target"]]
+    here = Placement(arrange(jax.local_devices()[:1], 1))
+    footprint = TrainingStep.of_shapes(blueprint, "float32", here).footprint(chip.chips)
+    figures: dict[str, Any] = {
+        "state": footprint.on_a_device(footprint.state),
+        "weights": footprint.on_a_device(footprint.weights),
+        "by_shapes": footprint.needed() + footprint.reserve,
+        "objection": footprint.objection(chip.memory, footprint.reserve),
+    }
+    # The compiler knows the activations, so only what cannot fit without them is kept from it.
+    if not job["compile"] or footprint.objection(chip.memory):
+        return figures
+    hardware = arrange(compiler.devices(chip), job["cores_per_replica"])
+    step = TrainingStep(blueprint, precision_on(config, hardware), Placement(hardware))
     figures["training"] = compiler.measure(step.lower())
     if figures["training"]["fits"]:
         figures["prediction"] = compiler.measure(step.prediction.lower())
     return figures
-
-
-def _size(arrays: Any) -> Any:
-    return sum(array.nbytes for array in jax.tree.leaves(arrays))
 
 
 if __name__ == "__main__":

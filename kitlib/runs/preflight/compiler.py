@@ -1,6 +1,5 @@
 """The TPU compiler in libtpu: what it can compile for, how to start it, and what it reports."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -11,9 +10,9 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from kitlib._files import PACKAGE
+from kitlib.config.footprint import GIB
+from kitlib.hardware import machine
 
-GIB = 2**30
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 
 
@@ -60,17 +59,14 @@ def run_python(
     target: Target, arguments: Sequence[str], stdin: bytes = b""
 ) -> subprocess.CompletedProcess[bytes]:
     """Run a child that can call `devices`. libtpu can abort its process, and never leaves it once loaded."""
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)]),
-        "KERAS_BACKEND": "jax",
-        "JAX_PLATFORMS": "cpu",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": target.accelerator_type,
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_LOG_DIR": "disabled",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It drives no chip, so it need not wait for libtpu's lock.
-    }
+    environment = machine.child_environment(
+        KERAS_BACKEND="jax",
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE=target.accelerator_type,
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_LOG_DIR="disabled",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # It drives no chip, so it need not wait for libtpu's lock.
+    )
     command = [*_without_network(), sys.executable, *arguments]
     return subprocess.run(command, input=stdin, env=environment, capture_output=True, check=False)
 

@@ -8,11 +8,12 @@ import pandas as pd
 
 from kitlib._arguments import real_number, whole_number
 from kitlib._errors import KitError, some
-from kitlib.data.tables.table import Table, fold_numbers, task_of
+from kitlib.data.tables.table import Table, task_of
 from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
+from kitlib.tasks.formulas import are_probabilities
 from kitlib.tasks.metrics import Metric, score_each, sign_of
 
 _SCALES = {"rank": "ranks within each fold", "mean": "the predictions as they are", "logit": "logits"}
@@ -43,29 +44,24 @@ def blend(
         weights: "equal", or a dict of each member's weight by its name, in place of the search.
 
     Returns:
-        The Blend. Its `.score` is held out, and its `.test` is what to submit.
+        The Blend. Its `.score` is held out, and `write_submission` takes it.
 
     >>> rows = pd.DataFrame({"id": range(40), "target": [0, 1] * 20, "fold": [0] * 20 + [1] * 20})
     >>> result = blend({"right": rows.assign(pred=rows.target), "wrong": rows.assign(pred=1 - rows.target)})
     >>> result.score, result.weights.idxmax()
     (1.0, 'right')
     """
-    rounds = whole_number("rounds", rounds, 1)
+    rounds = whole_number("rounds", rounds, 1, 10_000)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
     # With no weights to choose, nothing can leak through other folds.
     pool = pool if weights is None else replace(pool, other_folds={})
     found = Candidates(pool, method, allow_other_folds=allow_other_folds)
-    folds, notes = fold_numbers(pool.table), [f"Every score here is of {_SCALES[found.method]}."]
+    notes = [f"Every score here is of {_SCALES[found.method]}."]
 
     if weights is None:
-        shares = _greedy(found, np.ones(len(folds), bool), rounds)
-        held_out, fold_weights = np.empty(pool.y.shape), {}
-        for fold in np.unique(folds):
-            try:
-                fold_weights[fold] = _greedy(found, folds != fold, rounds)
-            except KitError as error:
-                raise KitError(f"Weights cannot be chosen without fold {fold}. {error}") from error
-            held_out[folds == fold] = found.average(fold_weights[fold])[folds == fold]
+        shares = _greedy(found, np.ones(len(pool.y), bool), rounds)
+        fold_weights = found.by_fold("Weights", lambda rows: _greedy(found, rows, rounds))
+        held_out = found.held_out(fold_weights, found.average)
         predictions = {"blend, held out": held_out, "blend, in sample": found.average(shares)}
         notes.append(
             "Held out, each fold is scored with weights chosen on the others. The in-sample weights and the "
@@ -74,7 +70,7 @@ def blend(
         caveat = "A blend's interval leaves out the variance of choosing weights."
     else:
         shares = _given(weights, found.names)
-        fold_weights = dict.fromkeys(np.unique(folds), shares)
+        fold_weights = dict.fromkeys(np.unique(found.folds), shares)
         predictions = {"blend, given weights": found.average(shares)}
         caveat = "The weights were given. If they were chosen by looking at these scores, the score flatters."
 
@@ -82,6 +78,7 @@ def blend(
     return found.result(
         Blend,
         predictions,
+        found.baselines(),
         used,
         found.untested(used) or found.test_ids(),
         [" ".join(notes)],
@@ -89,15 +86,25 @@ def blend(
         weights=pd.Series(shares, found.names, name="weight"),
         fold_weights=pd.DataFrame(fold_weights, found.names),
         _member_scores=found.member_scores,
+        _source=_held_out_probabilities(found, fold_weights),
     )
+
+
+def _held_out_probabilities(found: Candidates, fold_weights: dict[int, np.ndarray]) -> np.ndarray | None:
+    """What stands behind a blend of ranks: its members' probabilities, with the same weights."""
+    given = [one.source for one in found.pool.members]
+    known = all(one is not None and are_probabilities(one.to_numpy()) for one in given)
+    if found.method != "rank" or not known:
+        return None
+    sources = found.pool.on().predictions
+    return found.held_out(fold_weights, lambda weights: np.average(sources, axis=0, weights=weights))
 
 
 def _given(weights: object, names: list[str]) -> np.ndarray:
     if isinstance(weights, str) and weights == "equal":
         weights = dict.fromkeys(names, 1)
-    named = (
-        {str(name): one for name, one in weights.items()} if isinstance(weights, Mapping | pd.Series) else {}
-    )
+    given = weights.items() if isinstance(weights, Mapping | pd.Series) else ()
+    named = {str(name): one for name, one in given}
     if set(named) != set(names):
         raise KitError(
             f'weights={weights!r} is not valid. Pass "equal", or a dict with a weight for each of: '

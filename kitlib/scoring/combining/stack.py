@@ -1,14 +1,18 @@
 """Gradient-boosted trees on out-of-fold scores and the table, fitted on the members' own folds."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
 from kitlib._errors import KitError, some
+from kitlib._functions import argument_count
 from kitlib.data.tables.table import Table, case_table, check_table, take, task_of
 from kitlib.scoring.combining.candidates import Candidates
 from kitlib.scoring.combining.combined import Stack
-from kitlib.scoring.combining.trees import Features, Trees, choose_features
+from kitlib.scoring.combining.estimators import check_estimator
+from kitlib.scoring.combining.trees import Trees, choose_features
 from kitlib.scoring.matching import id_index, positions
 from kitlib.scoring.members import Members
 from kitlib.scoring.pool import line_up
@@ -42,6 +46,8 @@ def stack(
     seed: int = 42,
     allow_other_folds: bool = False,
     allow_missing_ids: bool = False,
+    estimator: Any = None,
+    features: Callable[[pd.DataFrame], Any] | None = None,
 ) -> Stack:
     """Fit scikit-learn's gradient boosting on the members' out-of-fold scores, fold by fold.
 
@@ -57,6 +63,10 @@ def stack(
         seed: For the trees.
         allow_other_folds: Accept members whose folds differ, which can flatter the score.
         allow_missing_ids: Use only the ids that all members have.
+        estimator: A scikit-learn estimator, in place of the trees. It gets gaps filled with the median, and
+            categories as columns of 0 and 1.
+        features: Your function from a DataFrame to further columns of numbers. It gets the table without
+            labels and folds, and with each member's scores as "<member>: pred".
 
     Returns:
         The Stack, which can be a member of a blend.
@@ -68,23 +78,31 @@ def stack(
     """
     if test is not None:
         test = case_table(check_table(test, "test"))
+    if estimator is not None and params:
+        raise KitError("`params` are for the built-in trees. Set them on your estimator, and leave them out.")
+    if features is not None:
+        argument_count("features", features)
     settings = _settings(params, seed)
     pool = line_up(members, table, metric, allow_missing_ids=allow_missing_ids)
     found = Candidates(pool, method, allow_other_folds=allow_other_folds)
     score_names = [f"{name}: {column}" for name in found.names for column in task_of(pool.table).columns]
-    features, left_out = choose_features(pool.table, test, score_names, columns, relative=relative)
-    trees = Trees(pool.table, found.values, features, settings)
+    chosen, left_out = choose_features(pool.table, test, score_names, columns, relative=relative)
+    if estimator is not None:
+        check_estimator(estimator, task_of(pool.table))
+    trees = Trees(pool.table, found.values, chosen, settings, None, estimator, features)
 
-    used = [f"the scores of {some(found.names, 10)}", *features.numbers, *features.categories]
-    relation = f"; scores and numbers also relative to '{features.group}'" if features.group else ""
+    used = [f"the scores of {some(found.names, 10)}", *chosen.numbers, *chosen.categories]
+    used += ["your own"] * (features is not None)
+    relation = f"; scores and numbers also relative to '{chosen.group}'" if chosen.group else ""
     notes = [f"Features: {some(used, 20)}{relation}."]
     if left_out:
         notes.append(f"Left out: {some((f'{name} ({why})' for name, why in left_out.items()), 20)}.")
     return found.result(
         Stack,
         {"stack, held out": trees.held_out},
+        found.baselines(),
         found.names,
-        found.untested(found.names) or _test_rows(found.test_ids(), test, features),
+        found.untested(found.names) or _test_rows(found.test_ids(), test, trees),
         notes,
         [_LEAK, "A stack's interval leaves out the variance of fitting the trees."],
         _trees=trees,
@@ -92,9 +110,11 @@ def stack(
 
 
 def _settings(params: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
-    """As they will be after saving and loading, so that the same trees grow again."""
+    """As they will be after saving and loading."""
     try:
         settings = {**_TREES, "random_state": int(seed), **(params or {})}
+        if isinstance(weights := settings.get("class_weight"), Mapping):
+            settings["class_weight"] = {str(name): weight for name, weight in weights.items()}
         return dict(json.loads(json.dumps(settings, default=lambda value: value.item())))
     except (AttributeError, TypeError, ValueError) as error:
         raise KitError(
@@ -103,13 +123,14 @@ def _settings(params: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
         ) from error
 
 
-def _test_rows(predicted: Table, test: Table | None, features: Features) -> Table | str:
+def _test_rows(predicted: Table, test: Table | None, trees: Trees) -> Table | str:
     """The table of the members' test predictions, or the reason why there is none."""
     if test is not None:
         wanted, held = id_index(predicted.ids, "the test predictions"), id_index(test.ids, "the test table")
-        return take(
-            test, positions(wanted, held, "the test table", "Pass the table that the members predicted.")
-        )
-    if features.group is not None:
-        return f"it needs the test images' '{features.group}': pass test=<the test table>"
+        remedy = "Pass the table that the members predicted."
+        return take(test, positions(wanted, held, "the test table", remedy))
+    if trees.features.group is not None:
+        return f"it needs the test images' '{trees.features.group}': pass test=<the test table>"
+    if trees.function is not None:
+        return "your `features` need the test table: pass test=<the test table>"
     return predicted

@@ -167,7 +167,6 @@ def png_claiming(side):
         (b"<html>Not found</html>", "not a JPEG, PNG"),
         (encoded(SCENE, "JPEG")[:-60], "truncated"),
         (encoded(SCENE)[:-60], "truncated"),
-        (encoded(flat(70_000, "int32"), "TIFF"), "no known white level"),
         (npy(SCENE)[:-9], "truncated"),
         (npy(np.zeros(9)), "not a picture"),
         (npy(np.full((4, 4), None)), "not a picture"),

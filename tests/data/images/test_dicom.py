@@ -147,7 +147,9 @@ def test_jpeg_ls_gives_the_pixels_of_the_uncompressed_file():
 
 def test_a_missing_decoder_gets_its_install_command(monkeypatch):
     monkeypatch.setattr(pydicom.pixels.get_decoder(pydicom.uid.JPEGLosslessSV1), "_available", {})
-    with pytest.raises(KitError, match=r"^this DICOM's compression.*pip install pylibjpeg pylibjpeg-libjpeg"):
+    with pytest.raises(
+        KitError, match=r"^this DICOM's compression.*pip install pylibjpeg pylibjpeg-libjpeg.*GPL"
+    ):
         decode_image(lossless_jpeg())
 
 

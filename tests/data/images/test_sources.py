@@ -167,5 +167,10 @@ def test_a_folders_table_has_every_image_and_each_is_found(tmp_path):
 
 def test_folders_above_the_classes_are_named(tmp_path):
     folder(tmp_path, {f"{part}/cat/{part}.npy": b"" for part in ("test", "train", "val")})
-    with pytest.warns(KitWarning, match="taken to be test, train, val"):
-        assert len(read_table(tmp_path, "id", "y")) == 3
+    with pytest.raises(KitError, match="may be test, train, val"):
+        read_table(tmp_path, "id", "y")
+
+
+def test_images_below_a_flat_set_are_not_lost(tmp_path):
+    with pytest.raises(KitError, match=r"more in its subfolders: day2/b\.png"):
+        read_table(folder(tmp_path, {"a.png": b"", "day2/b.png": b""}), "id")

@@ -14,6 +14,7 @@ from kitlib._optional import tensorflow
 from kitlib.data import limits
 from kitlib.data.records.records import stored_images
 from kitlib.data.tables.table import group_keys, label_matrix
+from kitlib.inputs.readers import Pixels, RecordImages
 from tests.data.pictures import encoded, numbered, numbers_by_id
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
@@ -89,7 +90,9 @@ def test_a_wrong_count_in_a_name_warns_and_the_table_pairs_by_id(tmp_path):
 def test_table_rows_without_a_record_are_reported_and_left_out(tmp_path):
     write(tmp_path / "train00-3.tfrec", melanoma([0, 2, 9]))
     with pytest.warns(KitWarning, match="2 of 4 table rows have no record.*ISIC_1, ISIC_3"):
-        assert numbers_by_id(open_records(tmp_path, table_of(range(4)))) == named([0, 2])
+        assert numbers_by_id(open_records(tmp_path, table_of(range(4)), "skip")) == named([0, 2])
+    with pytest.raises(KitError, match=r'2 of 4 table rows have no record.*on_missing="skip"'):
+        open_records(tmp_path, table_of(range(4)))
     with pytest.raises(KitError, match="No id of the table"):
         open_records(tmp_path, table_of([20, 21]))
 
@@ -211,7 +214,6 @@ def test_a_record_over_the_limit_is_refused(compression, tmp_path, monkeypatch):
         ([{"id": "a", "photo": numbered(0)}], "no feature 'image'.*It has: id, photo"),
         ([{"id": "a", "image": bytes(192)}], "not raw pixels"),
         ([*melanoma([0]), *melanoma([1], image=bytes(192))], "record 2 .*not raw pixels"),
-        ([*melanoma([0]), *melanoma([1], format="TIFF")], "record 2 holds a TIFF image"),
         (
             [*melanoma([0]), *melanoma([1], image=numbered(1, "JPEG", 200)[:-200])],
             "record 2 holds a damaged JPEG",
@@ -293,13 +295,34 @@ def test_a_vector_is_the_label_and_not_a_flag_beside_it(vectors, task, tmp_path)
     [
         (labelled([1, 2]), "2 as the positive one", [[0], [1]]),
         (labelled([0, 2]), "part of the classes 0 to 2", [[1, 0, 0], [0, 0, 1]]),
-        (labelled([0, 1], label=[1, 0]), "'class' is taken as the label, and not 'label'", [[0], [1]]),
-        ([{"image": numbered(n), "flipped": n} for n in range(2)], "flipped are taken as labels", [[0], [1]]),
     ],
 )
 def test_guessed_labels_warn(rows, message, labels, tmp_path):
     with pytest.warns(KitWarning, match=f"{message}.*table="):
         assert label_matrix(open_records(write(tmp_path / "a.tfrec", rows)).table).tolist() == labels
+
+
+@pytest.mark.parametrize(
+    "rows", [labelled([0, 1], label=[1, 0]), [{"image": numbered(n), "flipped": n} for n in range(2)]]
+)
+def test_a_label_that_may_be_another_feature_is_refused(rows, tmp_path):
+    with pytest.raises(KitError, match=r"may be.*table="):
+        open_records(write(tmp_path / "a.tfrec", rows))
+
+
+@pytest.mark.parametrize("format", ["BMP", "WEBP", "TIFF", "GIF"])
+def test_other_formats_reach_training(format, tmp_path):
+    records = open_records(write(tmp_path / "a.tfrec", [{"image": numbered(n, format)} for n in (10, 50)]))
+    pictures = Pixels(RecordImages([records]), (8, 8)).get(np.arange(2))
+    np.testing.assert_allclose(np.mean(pictures, axis=(1, 2, 3)), [40, 200], atol=2)
+
+
+@pytest.mark.parametrize(
+    "pixels", [np.eye(8, dtype="uint16") * 1000, np.uint8(np.eye(8)[..., None] * [0, 255])]
+)
+def test_a_png_that_training_would_see_blank_is_refused(pixels, tmp_path):
+    with pytest.raises(KitError, match=r"nearly blank.*write_records"):
+        open_records(write(tmp_path / "a.tfrec", [{"image": encoded(pixels)}]))
 
 
 @pytest.mark.parametrize(

@@ -121,14 +121,18 @@ def test_the_reference_notebooks_parser_reads_the_records(tmp_path):
 def test_the_manifest_lists_ids_and_counts(write, out):
     write()
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["format"], manifest["version"], manifest["count"]) == ("kitlib.records", 2, 12)
+    assert (manifest["format"], manifest["version"], manifest["count"]) == ("kitlib.records", 3, 12)
     assert manifest["preprocessing"] == {
         "size": 8,
         "fit": "crop",
         "quality": 94,
         "preprocess": None,
-        "decoder": 2,
+        "decoder": 3,
+        "value_range": None,
+        "ranged": "given",
+        "bands": None,
         "bits": None,
+        "guessed": False,
     }
     assert [shard["count"] for shard in manifest["shards"]] == [4, 4, 4]
     assert sorted(id for shard in manifest["shards"] for id in shard["ids"]) == list(ALL)
@@ -280,7 +284,7 @@ def test_another_table_chooses_rows_order_and_labels(write, out):
     write()
     table = read_table(pd.DataFrame({"name": ["img07.png", "gone", "img02"], "t": [0, 0, 1]}), "name", "t")
     with pytest.warns(KitWarning, match="1 of 3 table rows have no record.*gone"):
-        records = open_records(out, table)
+        records = open_records(out, table, "skip")
     assert list(numbers_by_id(records).items()) == [("img07.png", 7), ("img02", 2)]
     assert records.table.frame["t"].tolist() == [0, 1]
 
@@ -359,12 +363,10 @@ def test_a_mistake_in_preprocess_is_no_bad_image(preprocess, message, write):
         write(preprocess=preprocess, on_bad="skip")
 
 
-def test_a_guessed_depth_warns_and_bits_settles_it(write, tmp_path):
+def test_a_set_has_one_depth_which_bits_can_state(write, tmp_path):
     for id, number in ALL.items():
         (tmp_path / f"images/{id}.png").write_bytes(encoded(np.full((8, 8), 64 * number, "uint16")))
-    with pytest.warns(KitWarning, match="11 16-bit images use only 8, 10 bits.*bits=10") as caught:
-        assert numbers_by_id(write())["img10"] == 40
-    assert len(caught) == 1
+    assert numbers_by_id(write()) == {id: 4 * number for id, number in ALL.items()}
     assert numbers_by_id(write(bits=12)) == ALL
 
 

@@ -192,7 +192,11 @@ def test_a_word_among_numbers_is_named(saved):
         ("Title\n\nid,y\na,1\n\nb,\n", "label is missing in row 6"),
         ("id,y\na,1\n,0\n", "id 'id' is missing in row 3"),
         ("id,y\na,1\nb,0\na.jpg,0\n", r"duplicate ids: row 2 \(a\), row 4 \(a.jpg\)"),
-        ("id,y\na,1\nb,0\nc,1\nd,1\ne,0\nTotal,3\n", r"a third only in row 7 \(3\)"),
+        ("id,y\na,1\nb,0\nc,1\nd,1\ne,0\nTotal,3\n", "the last row, 'Total', seems to sum up"),
+        ("id,y\na,1\nb,0\nc,1\nd,1\ne,0\nf,3\n", r"a third only in row 7 \(3\)"),
+        ("alder,tree\nbirch,tree\nrose,shrub\n", "seems to have no header"),
+        ("0,1\n1,0\n2,1\n", "seems to have no header"),
+        ("id,y\nберёза,1\nольха,0\n".encode("cp1251"), "encoding="),
         ("id,y,fold\na,1,0\nb,0,one\n", r"no fold number in row 3 \(one\)"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(99), "is not a table"),
         (gzip.compress(TEXT.encode(), mtime=0)[:60], "cannot be read"),
@@ -257,8 +261,8 @@ def test_the_other_columns_settle_what_a_mark_before_three_digits_means(saved):
     assert read_frame(saved("id;a;b\nx;1.250;2.5\ny;980;3\n"))["a"].tolist() == [1.25, 980]
     assert read_frame(saved("id;a;b\nx;1,250;2.5\ny;980;3\n"))["a"].tolist() == [1250, 980]
     assert read_frame(saved("id,a\nx,1.250\ny,980\n"))["a"].tolist() == [1.25, 980]
-    with pytest.warns(KitWarning, match=r"'1\.250' is read as a decimal one, but may mark thousands"):
-        assert read_frame(saved("id;a\nx;1.250\ny;980\n"))["a"].tolist() == [1.25, 980]
+    with pytest.raises(KitError, match=r"'1\.250' may mark decimals or thousands"):
+        read_frame(saved("id;a\nx;1.250\ny;980\n"))
     table = read_table(saved("id;a;b\nx;1.250;2,5\ny;980;3\n"), "id", "a", task="regression")
     assert table.frame["a"].tolist() == [1250, 980]
     sheet = as_xlsx(pd.DataFrame({"id": ["x"], "a": [1.125], "b": ["2,5"]}))
@@ -266,7 +270,7 @@ def test_the_other_columns_settle_what_a_mark_before_three_digits_means(saved):
 
 
 def test_quotes_that_may_be_stray_are_named(saved):
-    with pytest.warns(KitWarning, match="one row of lines 2 to 4"):
+    with pytest.raises(KitError, match="one row of rows 2 to 4"):
         read_frame(saved('id,site,y\na,"big,0\nb,head,1\nc,5",1\nd,arm,0\n'))
 
 
@@ -283,6 +287,21 @@ def test_a_file_without_a_header_is_refused_and_both_remedies_work(ids, saved):
             read_table(file, *names)
     assert read_table(pd.read_csv(file, names=["id", "y"], dtype=str), "id", "y").ids.tolist() == ids
     assert read_table(saved(f"id,y\n{text}"), "id", "y").ids.tolist() == ids
+
+
+@pytest.mark.parametrize("below", ["Total,,6", "Grand Total:,,6\nAverage,,3", ",Summe,6"])
+def test_a_spreadsheets_summary_rows_are_left_out(below, saved):
+    table = read_table(saved(f"id,site,y\n1,arm,2\n2,leg,4\n{below}\n"), "id", "y", task="regression")
+    assert table.frame.to_numpy().tolist() == [["1", "arm", 2], ["2", "leg", 4]]
+
+
+def test_several_sheets_with_the_columns_are_refused(tmp_path):
+    pytest.importorskip("openpyxl")
+    with pd.ExcelWriter(tmp_path / "train.xlsx") as book:
+        for name in ("May", "June"):
+            CLEAN.to_excel(book, sheet_name=name)
+    with pytest.raises(KitError, match=r"several sheets.*sheet_name="):
+        read_table(tmp_path / "train.xlsx", "image_name")
 
 
 def test_columns_named_by_numbers_are_a_header(saved):

@@ -7,6 +7,7 @@ import pytest
 from kitlib import KitError, make_folds, read_table
 from kitlib.data.tables.storing import load_table, save_table
 from kitlib.data.tables.table import group_keys, label_matrix, task_of
+from kitlib.inputs.metadata import column_sizes
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 
@@ -139,3 +140,12 @@ def test_a_damaged_or_newer_stored_table_is_refused(edit, message, tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
     with pytest.raises(KitError, match=message):
         load_table(file)
+
+
+def test_numbers_that_a_stray_cell_keeps_as_text_are_no_categories():
+    ages = pd.Series([*map(str, range(20, 60)), "about 40"], name="age")
+    with pytest.raises(KitError, match=r"'age' holds numbers as text, such as 'about 40'.*category"):
+        column_sizes(ages.to_frame(), ["age"])
+    with pytest.raises(KitError, match="such as '20 years'"):
+        column_sizes((ages[:-1] + " years").to_frame(), ["age"])
+    assert column_sizes(ages.astype("category").to_frame(), ["age"]) == {"age": 42}

@@ -53,13 +53,18 @@ def test_each_kind_of_target_is_read_and_stored(y, options, classes, labels, tmp
     ("y", "message", "task"),
     [
         (range(1, 101), 'task="regression"', "multiclass"),
-        ({"a": [0, 1], "b": [1, 0]}, 'task="multiclass"', "multilabel"),
+        (
+            ["haze primary", "clear primary", "clear primary road", "haze road", "haze primary road"],
+            "separator=' '",
+            "multiclass",
+        ),
+        (["Mass|Edema", "Edema|Hernia", "Normal"], r"separator='\|'", "multiclass"),
         (["rust", "scab", "rust scab"], "separator=' '", "multiclass"),
     ],
 )
-def test_a_doubtful_guess_stays_and_warns_until_it_is_confirmed(y, message, task):
-    with pytest.warns(KitWarning, match=message):
-        assert table_of(y).task == task
+def test_a_doubtful_guess_is_refused_until_it_is_confirmed(y, message, task):
+    with pytest.raises(KitError, match=message):
+        table_of(y)
     assert table_of(y, task=task).task == task
 
 
@@ -69,9 +74,46 @@ def test_a_regressions_target_is_read_as_its_files_other_numbers(tmp_path):
     assert table.frame["mass"].tolist() == [1.25, 2.5]
 
 
-def test_two_spellings_merge_with_a_warning():
-    with pytest.warns(KitWarning, match="'01' and '1'"):
-        assert table_of(["01", "01", "1", "02", "02", "03", "03"]).classes == ("01", "02", "03")
+def test_two_spellings_merge_only_where_they_cannot_be_two_classes():
+    with pytest.warns(KitWarning, match="'Cat' and 'cat'"):
+        assert table_of(["cat", "cat", "Cat", "dog", "dog", "hen", "hen"]).classes == ("cat", "dog", "hen")
+    for y in (["01", "1", "2", "3"], ["a", "A", "b", "c"]):
+        with pytest.raises(KitError, match="may be one class or several"):
+            table_of(y * 2)
+        assert table_of(y, classes=y).classes == tuple(y)
+
+
+def test_what_the_table_makes_clear_is_no_question():
+    assert table_of({"a": [0, 1], "b": [1, 0]}).task == "multiclass"
+    assert table_of({"a": [0, 1], "b": [1, 0]}, task="multilabel").task == "multilabel"
+    assert len(table_of(["great tit", "blue tit", "robin", "barn owl"]).classes) == 4
+    frame = pd.DataFrame({"id": range(50), "category_id": range(50)})
+    assert read_table(frame, "id", "category_id").task == "multiclass"
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        [["a b", "c"], [], ["c"]],
+        [np.array(["a b", "c"]), np.array([]), np.array(["c"])],
+        [("a b", "c"), (), ("c",)],
+        ['["a b","c"]', "[]", '["c"]'],
+        ["['a b' 'c']", None, "['c']"],
+    ],
+)
+def test_lists_are_several_labels(y):
+    table = table_of(pd.Series(y, dtype=object))
+    assert (table.classes, label_matrix(table).tolist()) == (("a b", "c"), [[1, 1], [0, 0], [0, 1]])
+
+
+@pytest.mark.parametrize("word", ["NA", "None", "null"])
+def test_a_word_for_nothing_is_a_class_only_where_it_is_listed(word, tmp_path):
+    y = ["EU", word, "SA"]
+    for options in ({}, {"separator": " "}):
+        with pytest.raises(KitError, match=rf"missing in row 1.*If '{word}' is a class.*classes="):
+            table_of(y, **options)
+        save_table(table_of(y, classes=y, **options), tmp_path / "table.json")
+        assert label_matrix(load_table(tmp_path / "table.json")).tolist() == np.eye(3).tolist()
 
 
 @pytest.mark.parametrize(
@@ -80,6 +122,7 @@ def test_two_spellings_merge_with_a_warning():
         ([1, np.inf], {"task": "regression"}, r"finite number, which row 1 \(inf\)"),
         ([1, 1e39], {"task": "regression"}, "finite number"),
         ([1, np.nan], {"task": "regression"}, "missing in row 1"),
+        ([[0, 1, 0], [1, 0, 0]], {}, "0/1 vectors"),
         ([1.5, 2.5, 7], {}, 'task="regression"'),
         (["1 2", "1", "2"], {}, "separator=' '"),
         (["mild", "bad"], {"task": "ordinal"}, "from the lowest up"),

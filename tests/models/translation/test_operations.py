@@ -85,6 +85,7 @@ class Everything(nn.Module):
             x.reshape(batch * 3, -1).reshape(batch * 6 // 2, -1).reshape(batch, -1),
             x * x.new_empty(batch, 1, 1, 1).bernoulli_(0.8) * torch.empty_like(x).bernoulli_(0.5),
             x * torch.rand(batch, 1, 1, 1) + torch.full((7,), 2.0) + torch.ones_like(x),
+            x * x.new_empty(7).uniform_(-2, 3) + x.new_empty(1).uniform_(),
             x.masked_fill(x > 1, -torch.inf).exp(),
         ]
         return torch.cat([one.flatten(1) for one in results], 1)
@@ -172,6 +173,23 @@ def test_in_bfloat16_products_are_narrow_and_norms_and_softmax_are_not(everythin
         assert set(re.findall(r":(\w+)\[[\d,]*\] = (?:rsqrt|exp|sub|reduce_sum)", text)) == {"f32"}
 
 
+def test_any_pooling_window_gives_pytorchs_values_and_is_cut_to_the_map():
+    x = torch.from_numpy(IMAGES[:1]).permute(0, 3, 1, 2)
+    # Each is a side, a step, a padding and ceil_mode.
+    huge = [(1280, 1280, 0, True), (1001, 1, 500, False), (900, 3, 450, True), (40, 500, 20, False)]
+    for side, step, pad, ceil in [*huge, (2, 4, 0, True), (2, 3, 1, True), (4, 9, 1, False), (7, 2, 1, True)]:
+        window = ([side], [step], [pad])
+        for name, theirs, options in [
+            ("avg_pool2d", F.avg_pool2d, (ceil, True)),
+            ("avg_pool2d", F.avg_pool2d, (ceil, False)),
+            ("max_pool2d_with_indices", F.max_pool2d, ([1], ceil)),
+        ]:
+            ours = jax.jit(lambda x: jax.tree.leaves(OPERATIONS[name](x, *window, *options))[0])  # noqa: B023
+            np.testing.assert_allclose(ours(x.numpy()), theirs(x, *window, *options), rtol=1e-4, atol=1e-8)
+            sides = re.search(r"window_dimensions=\(1, 1, (\d+), (\d+)", str(ours.trace(x.numpy()).jaxpr))
+            assert max(map(int, sides.groups())) <= 3 * max(SHAPE)
+
+
 def test_dropout_follows_its_key_and_its_rate():
     graph, arrays = translated(nn.Sequential(nn.Dropout(0.25), nn.Dropout2d(0.5), nn.Flatten()))
     ones = np.ones((200, *SHAPE, 3), np.float32)
@@ -219,7 +237,7 @@ def test_a_wrong_translation_is_caught(monkeypatch, operation, mode):
     [
         (lambda text: text[:-9], "is damaged"),
         (lambda text: json.dumps({**json.loads(text), "weights": [1]}), "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer kitlib"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "newer kitlib"),
         (lambda text: text.replace(', "relu", ', ', "os.getcwd", '), "this kitlib lacks: os.getcwd"),
         (lambda text: text.replace('{"of": "images"}', '{"of": "nothing"}'), "cannot be run.*nothing"),
     ],

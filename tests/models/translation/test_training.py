@@ -32,7 +32,9 @@ def small_net():
         def forward(self, x):
             return x + self.branch(x)
 
-    return nn.Sequential(nn.Conv2d(3, 8, 4, 4), Block(), nn.Dropout(0.1))
+    # GeM's gradient jumps where a channel's largest value passes zero, and so magnifies rounding a
+    # hundredfold there, on one device as on eight. Softplus keeps the map away from that.
+    return nn.Sequential(nn.Conv2d(3, 8, 4, 4), Block(), nn.Softplus(), nn.Dropout(0.1))
 
 
 CONFIG = TINY.replace(backbone=small_net, batch_size=4, epochs=2, epoch_size=320, optimizer="sgd", pool="gem")
@@ -50,7 +52,7 @@ def weights_of(run):
 
 def test_8_by_4_equals_1_by_32(unbroken, fit, noisy, capsys):
     alone = fit(CONFIG.replace(batch_size=32), noisy, folds=[0])
-    np.testing.assert_allclose(weights_of(alone), weights_of(unbroken), atol=2e-5)
+    np.testing.assert_allclose(weights_of(alone), weights_of(unbroken), atol=2e-6)
     assert "Translating" not in capsys.readouterr().out  # The cache has it.
     variables = alone.model(0).get_layer("backbone").get_layer("translated").by_name()
     assert np.abs(variables["network.1.branch.1.running_mean"]).max() > 0.01
@@ -99,7 +101,7 @@ def test_embeddings_gradcam_and_the_saved_keras_model(unbroken, simulate, test, 
 
 def test_the_graph_lies_beside_the_weights_and_damage_to_it_is_named(unbroken, tmp_path):
     graph = shutil.copytree(unbroken.path, tmp_path / "copy") / "graph.json"
-    assert json.loads(graph.read_text()).items() >= {"format": "kitlib.graph", "version": 1}.items()
+    assert json.loads(graph.read_text()).items() >= {"format": "kitlib.graph", "version": 2}.items()
     graph.write_text(graph.read_text().replace("1e-05", "1e-01"))
     with pytest.raises(kit.KitError, match=r"graph\.json' is missing, damaged"):
         kit.load_run(graph.parent)

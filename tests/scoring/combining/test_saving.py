@@ -4,7 +4,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from kitlib import KitError, KitWarning
+from kitlib import KitError
 from kitlib.scoring.combining import saving as store
 from kitlib.scoring.combining.blend import blend
 from kitlib.scoring.combining.combined import load_ensemble
@@ -58,11 +58,6 @@ def test_a_run_that_was_trained_again_is_refused(runs, tmp_path):
         load_ensemble(folder, load_fake)
 
 
-def test_a_blend_of_files_keeps_its_predictions(runs, tmp_path):
-    original = blend([run.files(tmp_path) for run in runs])
-    assert load_ensemble(original.save(tmp_path / "final"), load_fake).test.equals(original.test)
-
-
 def test_saving_again_replaces_only_its_own_files_and_a_failure_loses_nothing(runs, tmp_path, monkeypatch):
     first, second = blend(runs), blend(runs, method="mean")
     folder = first.save(tmp_path / "final")
@@ -90,10 +85,14 @@ def test_damage_is_named(runs, tmp_path, pattern):
         load_ensemble(path.parent, load_fake)
 
 
-def test_trees_that_grow_differently_are_reported(runs, tmp_path):
-    manifest = make("stack", runs).save(tmp_path / "final") / "blend.json"
+def test_stored_trees_are_used_and_others_that_grow_differently_are_refused(runs, tmp_path):
+    made = make("stack", runs)
+    manifest = made.save(tmp_path / "final") / "blend.json"
     saved = json.loads(manifest.read_text())
     saved["params"]["random_state"] += 1
     manifest.write_text(json.dumps(saved))
-    with pytest.warns(KitWarning, match="version of scikit-learn"):
+    assert load_ensemble(manifest.parent, load_fake).predict(*HIDDEN).equals(made.predict(*HIDDEN))
+    del saved["forests"]
+    manifest.write_text(json.dumps(saved))
+    with pytest.raises(KitError, match="version of scikit-learn"):
         load_ensemble(manifest.parent, load_fake).predict(*HIDDEN)

@@ -4,14 +4,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from kitlib import KitError
-from kitlib.data.tables.table import Table, task_of
+from kitlib.data.tables.table import Table
 from kitlib.scoring.combining.blend import blend
+from kitlib.scoring.combining.combined import load_ensemble
+from kitlib.scoring.combining.forest import Forest
 from kitlib.scoring.combining.stack import stack
 from kitlib.scoring.combining.trees import Features, _threads_for
-from tests.scoring.fakes import FakeRun, make_test
+from tests.scoring.fakes import FakeRun, load_fake, make_test
 
 QUICK = {"max_iter": 15, "learning_rate": 0.3}
 TEST, IMAGES = make_test()
@@ -106,14 +111,6 @@ def test_a_stack_is_a_member_and_its_runs_predict_once():
     assert "stack: A stack's score can be a little too high" in repr(result)
 
 
-@pytest.mark.parametrize(("task", "metric"), [("multiclass", "accuracy"), ("multilabel", "auc")])
-def test_several_classes_or_labels(task, metric):
-    run = FakeRun("a", 3, task, metric)
-    result = stack([run], test=TEST, params={"max_iter": 5, "learning_rate": 0.5})
-    assert result.score > 0.85
-    assert list(result.test) == ["image", *task_of(run.table).columns]
-
-
 def test_empty_columns_lone_patients_and_a_class_in_one_fold_only():
     oof = FakeRun("a", 3, "multiclass").oof
     oof = oof.assign(dx=oof.dx.where((oof.dx != "mel") | (oof.fold == 0), "nv"))
@@ -149,3 +146,71 @@ def test_a_small_table_is_fitted_on_one_thread_and_the_setting_is_put_back(run, 
     for allowed, used in ((224, 8), (2, 2)):
         with threadpool_limits(allowed, "openmp"), _threads_for(1_000_000):
             assert threads() == {used}
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_forest_predicts_as_scikit_learn_does_with_gaps_and_unseen_categories(classes):
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.normal(size=900), 3 * random.integers(40, size=900)])
+    y = ((x[:, 0] > 0) + x[:, 1] // 3) % classes
+    x[random.random(x.shape) < 0.1] = np.nan
+    with _threads_for(len(x)):
+        model = HistGradientBoostingClassifier(max_iter=5, categorical_features=[1]).fit(x, y)
+        x[:50, 1] += 1
+        np.testing.assert_allclose(Forest.of(model).raw(x).squeeze(), model.decision_function(x), atol=1e-12)
+
+
+def test_class_weights_go_by_the_classes_names():
+    run = FakeRun("a")
+
+    def mean(weights):
+        return stack([run], params={"max_iter": 3, "class_weight": weights}).oof["pred"].mean()
+
+    assert mean({np.int64(1): 10}) > 2 * mean({0: 1, 1: 1}) == 2 * mean(None)
+    with pytest.raises(KitError, match="class_weight names 2"):
+        mean({2: 10})
+
+
+def older(frame):
+    assert "target" not in frame and "fold" not in frame
+    return frame.assign(old=frame["age"] > 60, both=frame["age"] * frame["a: pred"]).sort_values("age")
+
+
+def test_an_estimator_gets_the_scores_and_own_features_and_is_fitted_again_on_loading(tmp_path):
+    run, linear = FakeRun("a", 0.7).save(tmp_path / "a"), LogisticRegression(max_iter=999)
+    made = stack(
+        [run], test=TEST, columns=[], relative=False, method="mean", estimator=linear, features=older
+    )
+    assert made.features == ("a: pred", "old", "both")
+    rows = run.table.frame.assign(pred=run.oof["pred"])
+    x, out = np.column_stack([rows.pred, rows.age > 60, rows.age * rows.pred]), rows.fold == 0
+    expected = LogisticRegression(max_iter=999).fit(x[~out], rows.target[~out]).predict_proba(x[out])[:, 1]
+    np.testing.assert_allclose(made.oof["pred"][out], expected, atol=1e-3)
+
+    folder = made.save(tmp_path / "saved")
+    loaded = load_ensemble(folder, load_fake, estimator=linear, features=older)
+    np.testing.assert_allclose(loaded.predict(TEST, IMAGES)["pred"], made.test["pred"])
+    with pytest.raises(KitError, match="features="):
+        load_ensemble(folder, load_fake, estimator=linear)
+    for parts in ((LogisticRegression(C=1e-3), older), (linear, lambda frame: frame[["age"]])):
+        with pytest.raises(KitError, match="predicts differently"):
+            load_ensemble(folder, load_fake, estimator=parts[0], features=parts[1])
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel", "ordinal"])
+def test_an_estimator_takes_every_task_with_gaps_and_categories(task):
+    run, test = FakeRun("a", 4, task), make_test(task=task)[0]
+    table = changed(run.table, age=run.table.frame["age"].where(lambda age: age > 25))
+    estimator = Ridge() if task == "ordinal" else make_pipeline(StandardScaler(), LogisticRegression())
+    made = stack([run], table, test=test, estimator=estimator)
+    assert made.score > 0.9 and len(made.test) == len(test)
+
+
+def test_own_features_reach_the_trees_and_mistakes_are_named(run):
+    made = stack([run], test=TEST, params=QUICK, features=lambda frame: (frame["age"] // 10).rename("decade"))
+    assert made.features[-2:] == ("decade", "site")
+    for features in (lambda frame: frame[["dx"]], lambda frame: frame[["age"]].head(3), 3):
+        with pytest.raises(KitError, match="Your `features`"):
+            stack([run], test=TEST, params=QUICK, features=features)
+    with pytest.raises(KitError, match="built-in trees"):
+        stack([run], estimator=LogisticRegression(), params=QUICK)

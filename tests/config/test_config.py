@@ -76,4 +76,4 @@ def test_a_config_is_frozen_and_replace_checks_again():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(kit.KitError, match="newer"):
-        kit.Config.from_json('{"version": 3}')
+        kit.Config.from_json('{"version": 4}')

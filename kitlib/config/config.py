@@ -11,8 +11,18 @@ import numpy as np
 from kitlib._arguments import check_choice, check_type, real_number, whole_number
 from kitlib._errors import KitError
 from kitlib._files import check_version
+from kitlib._functions import argument_count
 from kitlib.config.augment import Augment
-from kitlib.config.catalog import HUB, as_shape, check_size, check_weights, family
+from kitlib.config.catalog import (
+    HUB,
+    TOKEN_POOLS,
+    as_shape,
+    check_size,
+    check_weights,
+    family,
+    is_translated,
+    no_class_token,
+)
 from kitlib.config.settings import Settings, restore_function
 from kitlib.data.images.decoding import image_size
 from kitlib.hardware.devices import Hardware
@@ -20,9 +30,13 @@ from kitlib.scoring.ensemble import ENSEMBLES
 from kitlib.tasks.kinds import LOSSES
 from kitlib.tasks.metrics import Metric, as_metric
 
-_VERSION = 2
-_FUNCTIONS = ("backbone", "optimizer", "schedule", "loss", "augment")
-_MOST = {"batch_size": 65_536, "epochs": 100_000, "epoch_size": 50_000_000, "tta": 1000}
+_VERSION = 3
+_FUNCTIONS = ("backbone", "optimizer", "schedule", "loss", "augment", "head")
+MOST_EPOCHS = 100_000
+_MOST = {"batch_size": 65_536, "epochs": MOST_EPOCHS, "epoch_size": 50_000_000, "tta": 1000}
+_MOST |= {"micro_batch_size": _MOST["batch_size"], "images_per_case": 10_000}
+_WAITS = ("validate_every", "plateau_patience", "early_stopping")
+_MOST |= dict.fromkeys(_WAITS, _MOST["epochs"])
 Size = int | tuple[int, int]
 # docs/settings.md says where each departs from its original.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -71,7 +85,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 _CHOICES: dict[str, Sequence[str | None]] = {
-    "pool": (None, "avg", "max", "gem"),
+    "pool": (None, "avg", "max", "gem", "none", *TOKEN_POOLS),
+    "fuse": (None, "concat", "mean", "max", "attention"),
     "precision": ("auto", "float32", "bfloat16"),
     "optimizer": ("adam", "adamw", "sgd"),
     "schedule": ("cosine", "reference", "plateau", "constant"),
@@ -93,12 +108,22 @@ class Config(Settings):
             "transformers:<repo or folder>"; or your own function, which gives a Keras model or a PyTorch
             module.
         weights: "auto" is ImageNet, those that timm or transformers has under the name, or none for "tiny".
-            Also "imagenet", "noisy-student", "hf:<owner>/<repo>", a path, an earlier run, or None.
+            Also "imagenet", "noisy-student", "hf:<owner>/<repo>", a path, an earlier run, or None. With a
+            linear probe, each fold's head starts from the same fold's.
         size: The side of the model's input in pixels, or (height, width). Records of another size are
             resized.
         crop_from: Decode at this larger size, and crop `size` from it: at random in training, and at the
             centre in prediction.
         pool: How the last feature map becomes features: "avg", "max" or "gem". None is the backbone's own.
+            "none" hands the map to your `head`, as (batch, height, width, channels). "token_and_mean" joins
+            a transformer's class token with the mean of its patches, and "token_and_layers" adds that mean
+            after a quarter, a half and three quarters of its blocks.
+        head: Your own function from the number of outputs to a Keras layer, which turns features into logits.
+            If its `call` has a `labels` parameter, it gets them in training, and otherwise None.
+        fuse: How the model takes all images of a case at once. "concat" joins their features slot by slot;
+            "mean", "max" and "attention" pool a bag of any size. None trains image by image.
+        images_per_case: How many of a bag's images a training example holds, drawn anew each epoch. None is
+            the largest case's. Prediction uses them all.
         drop_path: Stochastic depth: the share of images for which the last residual block is left out.
             Earlier blocks have less. None is the backbone's own.
         dropout: Dropout before the output layer.
@@ -109,11 +134,13 @@ class Config(Settings):
             float32.
 
     Length and batch:
-        batch_size: Images per replica. The global batch is this times REPLICAS.
+        batch_size: Images per replica, or with `fuse` cases. The global batch is this times REPLICAS.
         micro_batch_size: Images per replica in one pass. The passes' gradients add up to one update of
             `batch_size`, which this must divide. Batch norm sees one pass at a time.
         remat: Recompute activations in the backward pass, which saves memory and costs time.
-        epochs: How many epochs each fold trains for.
+        shard: Spread the weights, optimizer and moving average over the devices, which saves memory.
+        epochs: How many epochs each fold trains for. "auto" is as much as ends within `hours`, with every
+            fold's predictions. The run stores the number, and a shorter `epoch_size` if it needed one.
         epoch_size: Examples in an epoch. None is one pass over the (resampled) rows.
         seed: For the first weights, the order, augmentation and dropout.
 
@@ -124,6 +151,8 @@ class Config(Settings):
         backbone_lr: The backbone's rate, as a factor of the head's. 0 freezes it.
         layer_decay: A further factor for each of the backbone's blocks, from the top down.
         freeze_epochs: Train the head alone for so many epochs. A frozen backbone runs in evaluation mode.
+        freeze_blocks: The share of the backbone's blocks, from the bottom, that never trains. Their batch
+            norm keeps its statistics.
         weight_decay: Decoupled decay of kernels and embedding tables. Norms, biases, tokens and position
             embeddings are spared. None is 0.01 for AdamW, and none for SGD.
         momentum: For SGD.
@@ -165,8 +194,8 @@ class Config(Settings):
         tta_views: "flips" is the image and then up to 7 flips and transposes (3 flips, if it is not square).
             "augment" is random draws from `augment`, without mixing or your function.
         metric: "auc", "pauc", "accuracy", "macro_f1", "log_loss", "balanced_accuracy", "average_precision",
-            "f1", "pf1", "qwk", "rmse", "mae", "r2", or a `Metric` of your own. For numbers and grades, the
-            default stands for the task's own.
+            "f1", "f2", "micro_f1", "pf1", "map@<k>", "kl", "qwk", "rmse", "mae", "r2", or a `Metric` of your
+            own. For numbers and grades, the default stands for the task's own.
         ensemble: How the folds' test predictions combine: "mean", "rank" or "logit".
         case_pool: How the images of a case combine: "mean" or "max".
 
@@ -185,7 +214,7 @@ class Config(Settings):
     positive_class: str | None = None
 
     batch_size: int = 32
-    epochs: int = 12
+    epochs: Any = 12
     epoch_size: int | None = None
     seed: int = 42
     precision: str = "auto"
@@ -232,6 +261,12 @@ class Config(Settings):
     micro_batch_size: int | None = None
     remat: bool = False
 
+    fuse: str | None = None
+    images_per_case: int | None = None
+    head: Callable[[int], Any] | None = None
+    freeze_blocks: float = 0.0
+    shard: bool = False
+
     def __post_init__(self) -> None:
         self._normalise()
         if not callable(self.backbone):
@@ -240,12 +275,11 @@ class Config(Settings):
             if not (name in _FUNCTIONS and callable(getattr(self, name))):
                 check_choice(name, getattr(self, name), choices)
         for name, most in _MOST.items():
-            self._check_numbers(name, whole_number, 1, most)
-        self._check_numbers(
-            "validate_every plateau_patience early_stopping micro_batch_size", whole_number, 1
-        )
+            if not (name == "epochs" and isinstance(self.epochs, str) and self.epochs == "auto"):
+                self._check_numbers(name, whole_number, 1, most)
         self._check_numbers("freeze_epochs", whole_number, 0)
         self._check_numbers("layer_decay", real_number, "(0, 1]")
+        self._check_numbers("freeze_blocks", real_number, "[0, 1]")
         self._check_numbers("size crop_from", image_size)
         self._check_numbers("seed", whole_number, 0, 2**31 - 1)
         self._check_numbers("learning_rate clip_norm", real_number, "(0, inf)")
@@ -254,10 +288,12 @@ class Config(Settings):
         self._check_numbers("dropout drop_path momentum label_smoothing", real_number, "[0, 1)")
         self._check_numbers("ema positive_share plateau_factor", real_number, "(0, 1)")
         as_metric(self.metric)
-        self._check_switches("best_epoch remat")
+        self._check_switches("best_epoch remat shard")
         if isinstance(self.backbone, str):
             check_size(self.backbone, self.size)
             check_weights(self.backbone, self.weights)
+            if self.pool in TOKEN_POOLS and not is_translated(self.backbone):
+                raise no_class_token()
         self._check_contradictions()
 
     @classmethod
@@ -308,16 +344,18 @@ class Config(Settings):
         except (TypeError, ValueError) as error:
             raise KitError(f"This is not the text that Config.to_json() gives: {error}") from error
         check_version(settings.pop("version", _VERSION), _VERSION, "This config has")
-        return cls(**settings)
+        return cls(**with_waits_limited(settings))
 
     def _normalise(self) -> None:
         for name in _FUNCTIONS:
             self._set(name, restore_function(name, getattr(self, name)))
+        if self.head is not None:
+            argument_count("head", self.head)
         if isinstance(self.metric, Mapping):
             self._set("metric", Metric.from_dict(self.metric))
         if isinstance(self.augment, Mapping):
             self._set("augment", Augment(**self.augment))
-        weights = getattr(self.weights, "path", self.weights)  # An earlier Run.
+        weights = getattr(self.weights, "folder", self.weights)  # An earlier Run.
         if not isinstance(weights, str | os.PathLike | None):
             raise KitError(f"weights={weights!r} is not valid. Give a name, a path, an earlier Run or None.")
         self._set("weights", os.path.abspath(weights) if isinstance(weights, os.PathLike) else weights)
@@ -326,34 +364,29 @@ class Config(Settings):
             raise KitError(f"metadata={self.metadata!r} is not valid. Give a list of column names.")
         self._set("metadata", tuple(dict.fromkeys(columns)))
         if self.aux_targets is not None:
-            heads = check_type(
-                "aux_targets", self.aux_targets, dict, "a dict", 'Give one such as {"dx": 0.3}.'
-            )
-            self._set(
-                "aux_targets",
-                {str(k): real_number("aux_targets", w, "(0, inf)") for k, w in heads.items()} or None,
-            )
+            check_type("aux_targets", self.aux_targets, dict, "a dict", 'Give one such as {"dx": 0.3}.')
+            self._set("aux_targets", self._weights_by_name("aux_targets", "(0, inf)") or None)
         if self.positive_class is not None:
             self._set("positive_class", str(self.positive_class))
         if isinstance(self.class_weights, Mapping):
-            weighted = self.class_weights.items()
-            self._set(
-                "class_weights", {str(k): real_number("class_weights", w, "[0, inf)") for k, w in weighted}
-            )
+            self._set("class_weights", self._weights_by_name("class_weights", "[0, inf)"))
         elif self.class_weights not in (None, "balanced"):
             raise KitError(
                 f"class_weights={self.class_weights!r} is not valid. "
                 'Choose from: None, "balanced", or a dict such as {0: 1, 1: 5}.'
             )
 
+    def _weights_by_name(self, setting: str, interval: str) -> dict[str, float]:
+        given = getattr(self, setting)
+        return {str(name): real_number(setting, weight, interval) for name, weight in given.items()}
+
     def _check_contradictions(self) -> None:
         low, high = self.clip_weight_min, self.clip_weight_max
-        plain = (
-            augment_of(self).replace(mixup=0, cutmix=0, function=None, interpolation="nearest") == Augment()
-        )
+        of_views = augment_of(self).replace(mixup=0, cutmix=0, function=None, interpolation="nearest")
+        shared, of_views = of_views.same_in_case, of_views.replace(same_in_case=False)
         spare, flips = np.subtract(source_shape(self), shape_of(self)), 8 if isinstance(self.size, int) else 4
-        watches = self.schedule == "plateau" or self.early_stopping or self.best_epoch
         published = str(self.weights).startswith(HUB) or self.weights in ("imagenet", "noisy-student")
+        epochs = MOST_EPOCHS if self.epochs == "auto" else self.epochs
         contradictions = {
             f"clip_weight_min={low} must be below clip_weight_max={high}.": (
                 low is not None and high is not None and low >= high
@@ -367,6 +400,11 @@ class Config(Settings):
             f"{self.train_target!r} is the training target, so it cannot be metadata too.": (
                 self.train_target in self.metadata
             ),
+            'pool="none" leaves a feature map, which needs a `head` of your own.': (
+                self.pool == "none" and self.head is None
+            ),
+            "same_in_case needs `fuse`: image by image, a case is not in one batch.": shared
+            and not self.fuse,
             'weight_decay needs optimizer="adamw" or "sgd".': self.optimizer == "adam" and self.weight_decay,
             "Your `optimizer` function sets its own weight decay. Leave weight_decay as None.": (
                 callable(self.optimizer) and self.weight_decay
@@ -377,50 +415,61 @@ class Config(Settings):
             "A column cannot be both metadata and one of aux_targets. Choose one use for it.": (
                 set(self.metadata) & set(self.aux_targets or ())
             ),
-            'momentum needs optimizer="sgd".': self.optimizer != "sgd" and self.momentum != Config.momentum,
-            'focal_gamma needs loss="focal".': self.loss != "focal"
-            and self.focal_gamma != Config.focal_gamma,
-            'plateau_factor and plateau_patience need schedule="plateau".': (
-                self.schedule != "plateau"
-                and (self.plateau_factor, self.plateau_patience)
-                != (Config.plateau_factor, Config.plateau_patience)
-            ),
-            'monitor needs schedule="plateau", early_stopping or best_epoch.': (
-                self.monitor != Config.monitor and not watches
-            ),
             f"micro_batch_size={self.micro_batch_size} must divide batch_size={self.batch_size}.": (
                 self.batch_size % (self.micro_batch_size or 1)
             ),
             f"freeze_epochs={self.freeze_epochs} must be below epochs={self.epochs}. To train the head "
-            "alone, use backbone_lr=0.": self.freeze_epochs >= self.epochs,
+            "alone, use backbone_lr=0.": self.freeze_epochs >= epochs,
             "backbone_lr=0 freezes the backbone throughout. Drop freeze_epochs, layer_decay and drop_path.": (
                 self.backbone_lr == 0 and (self.freeze_epochs or self.layer_decay != 1 or self.drop_path)
             ),
             'drop_path does not reach "tiny" or a function of your own. Set it in your function.': (
                 self.drop_path is not None and (callable(self.backbone) or self.backbone == "tiny")
             ),
-            "resample needs positive_share.": self.positive_share is None
-            and self.resample != Config.resample,
             f"warmup_epochs={self.warmup_epochs} must be below epochs={self.epochs}.": (
-                (self.warmup_epochs or 0) >= self.epochs
+                (self.warmup_epochs or 0) >= epochs
             ),
             f'This shape has only {flips} flips. Use tta={flips} or less, or tta_views="augment".': (
                 self.tta_views == "flips" and self.tta > flips
             ),
             'tta_views="augment" draws its views from `augment`, which changes nothing. Use "flips".': (
-                self.tta_views == "augment" and self.tta > 1 and plain and not self.crop_from
+                self.tta_views == "augment" and self.tta > 1 and of_views == Augment() and not self.crop_from
             ),
             'Your backbone function loads its own weights. Use weights="auto", None or an earlier run.': (
                 callable(self.backbone) and published
             ),
         }
+        for name, (need, met) in self._needs().items():
+            contradictions[f"{name} needs {need}."] = not met and getattr(self, name) != getattr(Config, name)
         for message, found in contradictions.items():
             if found:
                 raise KitError(message)
 
+    def _needs(self) -> dict[str, tuple[str, object]]:
+        """For each setting that has no effect without another: what it needs, and whether it has that."""
+        plateau = 'schedule="plateau"', self.schedule == "plateau"
+        return {
+            "momentum": ('optimizer="sgd"', self.optimizer == "sgd"),
+            "focal_gamma": ('loss="focal"', self.loss == "focal"),
+            "plateau_factor": plateau,
+            "plateau_patience": plateau,
+            "monitor": ('schedule="plateau", early_stopping or best_epoch', is_steered(self)),
+            "resample": ("positive_share", self.positive_share),
+            "images_per_case": ('fuse="mean", "max" or "attention"', self.fuse not in (None, "concat")),
+        }
 
-def check_config(config: object) -> None:
-    check_type("config", config, Config, "a kit.Config(...)", "Check the arguments' order.")
+
+def check_config(config: object, *, auto: bool = False) -> None:
+    """`auto` says that the caller can do without a number of epochs."""
+    checked = check_type("config", config, Config, "a kit.Config(...)", "Check the arguments' order.")
+    if checked.epochs == "auto" and not auto:
+        raise KitError('Only training works out epochs="auto". Give a number here, or use a run\'s .config.')
+
+
+def with_waits_limited(stored: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 took any wait. One that is longer than the longest run means the same as that."""
+    longer = [name for name in _WAITS if isinstance(stored.get(name), int) and stored[name] > _MOST[name]]
+    return stored | {name: _MOST[name] for name in longer}
 
 
 def augment_of(config: Config) -> Augment:
@@ -444,9 +493,9 @@ def passes_of(config: Config) -> int:
     return config.batch_size // (config.micro_batch_size or config.batch_size)
 
 
-def steered_by_metric(config: Config) -> bool:
-    watches = config.schedule == "plateau" or config.early_stopping or config.best_epoch
-    return bool(watches) and config.monitor == "val_score"
+def is_steered(config: Config) -> bool:
+    """Whether validation has a say in the weights."""
+    return bool(config.schedule == "plateau" or config.early_stopping or config.best_epoch)
 
 
 def precision_on(config: Config, hardware: Hardware) -> str:

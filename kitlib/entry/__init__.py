@@ -1,0 +1,1 @@
+"""From frozen features to an entry: `embed`, `probe` and `baseline`."""

@@ -1,0 +1,90 @@
+"""Every kind of member, made from runs that need no training."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import kitlib as kit
+from kitlib.data.tables.table import task_of
+from kitlib.scoring.ensemble import combine, pool_cases
+from kitlib.scoring.intervals import score_table_rows
+from kitlib.scoring.predictions import Output
+from kitlib.tasks.metrics import as_metric
+from tests.checks.checks import OF_LABELS, OF_ORDER
+
+
+class StandIn:
+    """A run whose model sees the label through noise: nearly always right, and never sure."""
+
+    complete, caveats = True, ()
+
+    def __init__(self, name, problem, metric, ensemble="mean"):
+        self.name, self.problem, self.metric, self.ensemble = name, problem, metric, ensemble
+        self.table, self.path, self.checksum = problem.train, Path(name, ensemble), ensemble
+        pred = self._model(self.table)
+        self.oof = Output.of(self.table, as_metric(metric)).frame("id", self.table.ids, pred)
+        self.oof["fold"] = self.table.frame["fold"]
+        self.score = score_table_rows(self.table, pred, metric)
+        self.test = self.predict(problem.test)
+
+    def predict(self, table, images=None):
+        ids, pred = pool_cases(table.frame[self.problem.key], self._model(table), "mean")
+        output = Output.of(self.table, as_metric(self.metric), self.ensemble)
+        return output.frame(self.problem.key, ids, combine([pred], self.ensemble), pred)
+
+    def files(self, rows=slice(None)):
+        pair = self.oof.iloc[rows].copy(), self.test.copy()
+        for frame in pair:
+            frame.attrs = {}
+        return pair
+
+    def _model(self, table):
+        y, task = self.problem.truth(table.ids), task_of(self.table)
+        noise = np.random.default_rng(zlib.crc32(f"{self.name} {table.ids[0]}".encode())).normal(size=y.shape)
+        if task.scaled:
+            return y + 0.2 * noise
+        return task.activate((3.5 if task.exclusive else 5) * y - 2.5 + noise)
+
+
+KINDS = ("run", "ranked run", "files", "other images", "mean", "logit", "rank", "nested", "stack", "tuned")
+_TREES = {"max_iter": 4, "learning_rate": 0.7, "min_samples_leaf": 2, "l2_regularization": 0.1}
+
+
+def exists(kind, problem, metric):
+    """Whether the kit offers this kind of member for the problem and the metric."""
+    numbers = problem.task in ("ordinal", "regression")
+    return {
+        "ranked run": not numbers,
+        "logit": not numbers,
+        "other images": problem.cases,
+        "rank": metric in OF_ORDER,
+        "tuned": metric in (*OF_LABELS, "pf1"),
+    }.get(kind, True)
+
+
+def make(kind, problem, metric):
+    """The member, and the runs that it may predict with."""
+    numbers = problem.task in ("ordinal", "regression")
+    a, b = StandIn("a", problem, metric), StandIn("b", problem, metric)
+    ranked = b if numbers else StandIn("b", problem, metric, "rank")
+
+    def ranks():
+        return kit.blend([a, ranked], metric="auc", method=None if numbers else "rank", rounds=3)
+
+    def from_files(rows_of_a, rows_of_b):
+        return kit.blend([a.files(rows_of_a), b.files(rows_of_b)], problem.train, metric=metric, rounds=3)
+
+    build = {
+        "run": lambda: a,
+        "ranked run": lambda: ranked,
+        "files": lambda: from_files(slice(None), slice(None)),
+        "other images": lambda: from_files(slice(0, None, 2), slice(1, None, 2)),
+        "mean": lambda: kit.blend([a, ranked], method="mean", weights="equal"),
+        "logit": lambda: kit.blend([a, ranked], method="logit", rounds=3),
+        "rank": ranks,
+        "nested": lambda: kit.blend([ranks(), b], metric=metric, weights="equal"),
+        "stack": lambda: kit.stack([ranks(), a], metric=metric, params=_TREES),
+        "tuned": lambda: kit.tune_thresholds(ranks(), metric),
+    }
+    return build[kind](), [a, b, ranked]
