@@ -19,6 +19,7 @@ SETTINGS = {
     "SIMULATE": 8,
     "SIZE": 64,
     "K": 5,
+    "BASELINE": None,
     "CONFIG": {
         "backbone": "tiny",
         "size": 64,

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
+from functools import partial
 from itertools import chain, islice
 from unittest import mock
 
@@ -13,8 +14,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 import kitlib as kit
-from benchmarks import REAL_DATA, WORK
-from benchmarks import reference_pipeline as reference
+from benchmarks import REAL_DATA, WORK, reference_pipeline as reference
 from kitlib.engine.prediction import Predictor
 from kitlib.engine.step import PredictionStep
 from kitlib.hardware.mesh import Placement
@@ -44,7 +44,7 @@ def real_records(size: int) -> kit.Records:
 def main_path(records: kit.Records, config: kit.Config, epochs: int, cache: bool = True) -> Iterable[object]:
     plan = TrainingBatches(config, Examples(config, records), ALL_ROWS, REPLICAS)
     pixels = record_pixels([records], config, cache=cache)
-    return training_batches(plan, pixels, {}, slice(0, BATCH), range(epochs * plan.steps))
+    return training_batches(plan, pixels, {}, slice(0, plan.size), range(epochs * plan.steps))
 
 
 def seconds_an_image(stream: Stream, clock: Callable[[], float] = time.perf_counter) -> float:
@@ -81,6 +81,20 @@ def training(records: kit.Records, size: int) -> None:
         )
 
 
+def fusion(records: kit.Records, size: int) -> None:
+    """The same images in pairs, and as many of them in a batch. The two take turns."""
+    number = records.table.frame.index
+    frame = records.table.frame.assign(target=number // 2 % 2, case=number // 2, view=number % 2)
+    table = kit.read_table(frame, "image_name", "target", case="case", slot="view")
+    pairs, alone = kit.open_records(records.files, table), kit.Config(backbone="tiny", size=size)
+    configs = alone, alone.replace(fuse="concat", batch_size=alone.batch_size // 2)
+    rounds = [
+        [seconds_an_image(partial(main_path, pairs, one, EPOCHS)) for one in configs] for _ in range(ROUNDS)
+    ]
+    ratio = statistics.median(unfused / fused for unfused, fused in rounds)
+    print(f"{size} px, fused in pairs: {ratio:.2f} of the images a second of the main path")
+
+
 class InSeries(Executor):
     def submit(self, task: Callable[..., object], /, *arguments: object) -> Future:
         (done := Future()).set_result(task(*arguments))
@@ -112,7 +126,7 @@ def views(records: kit.Records, size: int, placement: Placement) -> None:
         pixels = record_pixels([records], config, cache=False)
         began = time.process_time()
         deque(
-            Predictor(step, pixels, np.arange(ROWS), records.ids, count).device_batches([(([], []), {})]), 0
+            Predictor(step, pixels, np.arange(ROWS), records.table, count).device_batches([(([], []), {})]), 0
         )
         return time.process_time() - began
 
@@ -124,6 +138,7 @@ def views(records: kit.Records, size: int, placement: Placement) -> None:
 def main() -> None:
     placement, records = Placement(kit.setup(simulate=REPLICAS)), real_records(384)
     training(records, 384)
+    fusion(records, 384)
     views(records, 384, placement)
     fixed_cost(real_records(16), placement)
 

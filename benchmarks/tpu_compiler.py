@@ -19,11 +19,17 @@ SIZE, PER_CHIP = 256, 32
 B0 = kit.Config(backbone="efficientnet_b0", size=SIZE, batch_size=PER_CHIP)
 # Only the shapes matter, so no weights are fetched.
 VIT_S = B0.replace(backbone="timm:vit_small_patch16_224", weights=None, size=224)
+VIT_L = VIT_S.replace(backbone="timm:vit_large_patch16_224", batch_size=8, optimizer="adamw", ema=0.999)
+VIT_H = VIT_L.replace(backbone="timm:vit_huge_plus_patch16_dinov3")
 CONFIGS = {
     "b0": B0,
     "timm_b0": B0.replace(backbone="timm:efficientnet_b0", weights=None, drop_path=0.2),
     "vit_s": VIT_S,
     "vit_s_remat": VIT_S.replace(remat=True),
+    "vit_l": VIT_L,
+    "vit_l_sharded": VIT_L.replace(shard=True),
+    "vit_h_plus": VIT_H,
+    "vit_h_plus_sharded": VIT_H.replace(shard=True, remat=True),
     "winner_2024_preset": kit.Config.preset("winner_2024", weights=None),
     "reference_preset": kit.Config.preset("reference"),
     "winner_preset": kit.Config.preset("winner"),
@@ -33,6 +39,7 @@ RATIOS = [
     ("bytes_accessed", "b0", "bare_bfloat16"),
     ("bytes_accessed", "b0", "reference_float32"),
     ("bytes_accessed", "timm_b0", "b0"),
+    ("memory", "vit_l_sharded", "vit_l"),
     ("temporaries", "vit_s_remat", "vit_s"),
 ]
 SIIM_FOLD = 26_156  # The reference notebook's training rows in one fold, for the hours.
@@ -47,7 +54,7 @@ def kit_row(config: kit.Config) -> dict:
     print(report)
     if report.fits is None:
         raise SystemExit(1)
-    return {**report._figures["training"], "memory": report.memory_per_chip}
+    return {**report._figures.get("training", {}), "fits": report.fits, "memory": report.memory_per_chip}
 
 
 def plain_row(policy: str) -> dict:

@@ -1,14 +1,15 @@
-"""Translated networks against PyTorch: features and gradients, in training and in evaluation mode.
+"""Translated networks against PyTorch in float64: features and gradients, in training and in evaluation mode.
 
     python -m benchmarks.translated                  the 25 architectures below
     python -m benchmarks.translated --families       and the smallest member of every other family in timm
     python -m benchmarks.translated timm:resnet26    only those named
 
-Nothing is downloaded. The weights are random, and stirred so that no branch starts at zero.
+Nothing is downloaded. The weights are random, and stirred so that no branch starts at zero. Each network is
+compared once, and the exit status is 1 if any differs or is refused.
 """
 
 import argparse
-import copy
+import sys
 import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -21,6 +22,7 @@ import torch
 from kitlib import KitError
 from kitlib.models.translation.exchange import Request
 from kitlib.models.translation.exporting import Features, Steady, difference, export
+from kitlib.models.translation.graph import Graph
 from kitlib.models.translation.libraries import load
 
 DINOV2 = "transformers:dinov2"  # Built from its class, so that no config is fetched.
@@ -32,23 +34,18 @@ TIMM = """
     maxvit_pico_rw_256 coatnet_nano_rw_224 densenet121
 """
 ARCHITECTURES = [DINOV2, *(f"timm:{name}" for name in TIMM.split())]
-FEATURES, GRADIENTS = 1e-3, 1e-2
-# Each is a batch and what is added to the biases; a network that differs goes on to the next. At random
-# weights, a deep stack of batch norms and ReLUs magnifies rounding, in PyTorch too. More images calm it, and
-# so do biases that keep most ReLUs open.
-TRIALS = {"evaluation": [(4, 0)], "training": [(4, 0), (16, 0), (4, 1)]}
+# In float32, a deep stack of batch norms and ReLUs magnifies rounding until it would hide a mistake.
+TOLERANCE, BATCH = 1e-6, 4
 
 
 class Errors(NamedTuple):
     """Each over the largest of PyTorch's values."""
 
-    trial: str
     features: float
     gradients: float
-    rounding: float | None = None  # Between PyTorch's own gradients in float32 and in float64.
 
     def are_small(self) -> bool:
-        return self.features <= FEATURES and self.gradients <= GRADIENTS
+        return self.features <= TOLERANCE and self.gradients <= TOLERANCE
 
 
 def build(name: str) -> tuple[Features, int]:
@@ -97,9 +94,11 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
             if parameter.abs().max() < 1e-3:
                 parameter.normal_(std=0.1)
     graph, arrays = export(model, (size, size), name)
+    graph = Graph.from_json(graph.to_json().replace('"float32"', '"float64"'))
+    arrays = {key: one.astype(float) if one.dtype.kind == "f" else one for key, one in arrays.items()}
+    model.double()
     trained = {weight.name: arrays[weight.name] for weight in graph.weights if weight.kind != "buffer"}
     buffers = {key: array for key, array in arrays.items() if key not in trained}
-    parameters = dict(model.named_parameters(remove_duplicate=False))
 
     def product(
         trained: dict, buffers: dict, images: jax.Array, direction: jax.Array, training: bool
@@ -109,29 +108,15 @@ def compare(name: str) -> tuple[int, dict[str, Errors]]:
 
     differentiated = jax.jit(jax.grad(product, has_aux=True), static_argnames="training")
 
-    def measure(training: bool, batch: int, lift: float, is_last: bool) -> Errors:
-        for key in trained:
-            if lift and key.endswith(".bias"):
-                trained[key] = trained[key] + lift
-                parameters[key].data = torch.tensor(trained[key])
-        images = np.random.default_rng(0).standard_normal((batch, size, size, 3), np.float32)
-        direction = np.random.default_rng(1).standard_normal((batch, graph.channels), np.float32)
+    images = np.random.default_rng(0).standard_normal((BATCH, size, size, 3))
+    direction = np.random.default_rng(1).standard_normal((BATCH, graph.channels))
+    errors = {}
+    for mode in ("evaluation", "training"):  # Evaluation first, since training moves the statistics.
+        training = mode == "training"
         gradients, features = differentiated(trained, buffers, images, direction, training=training)
         jax.block_until_ready(gradients)  # Or both libraries would hold their activations at once.
         expected, wanted = in_pytorch(model.train(training), images, direction, trained)
-        trial = f"{batch} images" + (f" with the biases raised by {lift}" if lift else "")
-        errors = Errors(trial, difference(features, expected), gradient_error(gradients, wanted))
-        if is_last and not errors.are_small():
-            _, precise = in_pytorch(copy.deepcopy(model).double(), images, direction, trained)
-            return errors._replace(rounding=gradient_error(wanted, precise))
-        return errors
-
-    errors = {}
-    for mode, trials in TRIALS.items():  # Evaluation first, since training moves the statistics.
-        for trial in trials:
-            errors[mode] = measure(mode == "training", *trial, trial == trials[-1])
-            if errors[mode].are_small():
-                break
+        errors[mode] = Errors(difference(features, expected), gradient_error(gradients, wanted))
     return size, errors
 
 
@@ -158,9 +143,7 @@ def matches(name: str) -> bool:
         return False
     good = all(one.are_small() for one in errors.values())
     figures = "; ".join(
-        f"{mode} on {one.trial} {one.features:.1e}, gradients {one.gradients:.1e}"
-        + ("" if one.rounding is None else f", PyTorch's own rounding {one.rounding:.1e}")
-        for mode, one in errors.items()
+        f"{mode} {one.features:.1e}, gradients {one.gradients:.1e}" for mode, one in errors.items()
     )
     verdict = "matches" if good else "DIFFERS"
     print(f"{name} at {size} px: {verdict}. {figures} ({time.process_time() - began:.0f} s)", flush=True)
@@ -173,12 +156,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=ARCHITECTURES)
     parser.add_argument("--families", action="store_true")
     arguments = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
     groups = {"architectures": arguments.names}
     if arguments.families:
         groups["other families"] = smallest_of_other_families()
+    failures = 0
     for title, names in groups.items():
         results = [matches(name) for name in names]
         print(f"== {sum(results)} of {len(results)} {title} match")
+        failures += results.count(False)
+    sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,8 @@ class Chips:
 class Pending:
     """A result on the stand-in, with what the loop uses of a JAX array."""
 
+    is_fully_replicated = True
+
     def __init__(self, value: Any, ready: float) -> None:
         self.value, self.ready = value, ready
 

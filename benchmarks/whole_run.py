@@ -8,8 +8,7 @@ import time
 import numpy as np
 
 import kitlib as kit
-from benchmarks import WORK, ham10000
-from benchmarks import reference_pipeline as reference
+from benchmarks import WORK, ham10000, reference_pipeline as reference
 from kitlib.config.schedule import epoch_rates
 
 ROWS, TEST_ROWS = 2000, 500
