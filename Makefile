@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2
 
-.PHONY: demo notebooks test lint platforms installs
+.PHONY: demo notebooks test test-slow test-notebooks lint platforms installs
 
 # Executes the four notebooks on the built-in synthetic data.
 demo: .venv/demo-ready
@@ -11,8 +12,16 @@ demo: .venv/demo-ready
 notebooks: .venv/demo-ready
 	$(BIN)/python -m tools.renew_notebooks
 
+# These three run every test between them. In the order of the files, the docstrings' examples come last,
+# and are short enough to let both workers end together.
 test: .venv/test-ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not slow and not program and not notebook"
+
+test-slow: .venv/test-ready
+	$(PYTEST) --dist loadfile -m "(slow or program) and not notebook"
+
+test-notebooks: .venv/test-ready
+	$(PYTEST) --dist loadgroup -m notebook
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

@@ -1,8 +1,10 @@
 """Every test, docstring examples included, runs on 8 simulated replicas and asks no metadata server."""
 
+import atexit
 import gc
 import os
 import shutil
+import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,17 +14,28 @@ import pytest
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-# The tests compile for longer than they compute.
+# The tests compile for longer than they compute, but at level 0 training would lose more than that gains.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
 # The older emitters compile in half the time. JAX 0.11 stops at this flag, and so may libtpu.
 if tuple(map(int, version("jax").split(".")[:2])) < (0, 11) and not find_spec("libtpu"):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering would note each operation's callers.
+# The workers fill the cores, so these libraries' further threads would only wait for one.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection walks three frameworks.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process would compile the library again.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+
+# One compile cache, empty at the start, serves all tests, workers and the processes that they start.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="kitlib-compiled-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
 
 # These import PyTorch, which is an extra.
 _NEED_TORCH = [f"*/translation/{name}.py" for name in ("exporting", "libraries", "timm_weights")]
@@ -35,7 +48,8 @@ def pytest_terminal_summary(terminalreporter):
     yield
     skipped = terminalreporter.stats.get("skipped", [])
     for lacking in ("real data", "libtpu"):
-        tests = sorted({one.nodeid.partition("[")[0] for one in skipped if lacking in str(one.longrepr[2])})
+        reports = [report for report in skipped if lacking in str(report.longrepr[2])]
+        tests = sorted({report.nodeid.partition("[")[0] for report in reports})
         if tests:
             terminalreporter.section(f"NOT CHECKED, for want of {lacking}", yellow=True)
             terminalreporter.line("\n".join(tests))

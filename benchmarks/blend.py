@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import REAL_DATA
 from benchmarks.timing import timed
 from kitlib.data.tables.reading import read_table
-from kitlib.scoring.combining.blend import blend
-from kitlib.scoring.combining.stack import stack
+from kitlib.members.combining.blend import blend
+from kitlib.members.combining.stack import stack
 from kitlib.tasks.metrics import score
 
 FOLDER = REAL_DATA / "siim2020"

@@ -35,7 +35,7 @@ def main() -> None:
             blueprint = Blueprint(config, Binary(("0", "1")), {}, graph)
             step = TrainingStep.of_shapes(blueprint, "bfloat16", Placement(hardware))
             state, _ = step.lower().out_info
-            held = jax.tree.leaves([state, state["weights"][0]])  # Gradients are laid out as their weights.
+            held = jax.tree.leaves([state, state.weights.trainable])  # The latter stand for the gradients.
             parts = [jax.ShapeDtypeStruct(one.sharding.shard_shape(one.shape), one.dtype) for one in held]
             weights = step.network.logits.count_params()
             print(

@@ -95,6 +95,24 @@ def fusion(records: kit.Records, size: int) -> None:
     print(f"{size} px, fused in pairs: {ratio:.2f} of the images a second of the main path")
 
 
+def masks(records: kit.Records, size: int) -> None:
+    """The same images, each with a real mask. The two take turns."""
+    folder = WORK / "pipeline" / f"{size}_masks"
+    folder.mkdir(exist_ok=True)
+    real = sorted((REAL_DATA / "ham10000_masks").glob("*.png"))
+    for id, mask in zip(records.ids, real, strict=False):
+        if not (folder / f"{id}.png").exists():
+            ImageOps.fit(Image.open(mask), (size, size), Image.Resampling.NEAREST).save(folder / f"{id}.png")
+    masked = kit.write_records(records.table, "path", folder / "records", size, masks=folder)
+    plain = kit.Config(backbone="tiny", size=size)
+    configs = plain, plain.replace(mask_loss=1)
+    for cache, epochs, where in ((True, EPOCHS, ""), (False, 2, ", where they do not fit in memory")):
+        streams = [partial(main_path, masked, config, epochs, cache) for config in configs]
+        rounds = [list(map(seconds_an_image, streams)) for _ in range(ROUNDS)]
+        ratio = statistics.median(without / with_masks for without, with_masks in rounds)
+        print(f"{size} px, with masks{where}: {ratio:.2f} of the images a second without them")
+
+
 class InSeries(Executor):
     def submit(self, task: Callable[..., object], /, *arguments: object) -> Future:
         (done := Future()).set_result(task(*arguments))
@@ -139,6 +157,7 @@ def main() -> None:
     placement, records = Placement(kit.setup(simulate=REPLICAS)), real_records(384)
     training(records, 384)
     fusion(records, 384)
+    masks(records, 384)
     views(records, 384, placement)
     fixed_cost(real_records(16), placement)
 

@@ -32,12 +32,14 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
     raise KitError(f"{name}={value!r} is not valid. Give a whole number {expected}.")
 
 
-def real_number(name: str, value: Any, interval: str) -> float:
+def real_number(name: str, value: object, interval: str) -> float:
     """A finite number in an interval that is written as in "[0, 1)"."""
     low, high = (float(end) for end in interval[1:-1].split(","))
-    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(number := float(value)):
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
         above = low <= number if interval[0] == "[" else low < number
-        if above and (number <= high if interval[-1] == "]" else number < high):
+        below = number <= high if interval[-1] == "]" else number < high
+        if math.isfinite(number) and above and below:
             return number
     raise KitError(f"{name}={value!r} is not valid. Give a number in {interval}.")
 

@@ -8,16 +8,19 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import warnings
+import zipfile
 from collections.abc import Mapping, Sequence
 from importlib import invalidate_caches, metadata
 from importlib.util import find_spec
+from pathlib import Path
 
+WHEELS = "kitlib-wheels"
 # tensorflow-cpu is enough to read records, and 2.20 leaves the platforms' h5py alone. ARM has no such build.
 _TENSORFLOW = "tensorflow" if platform.machine() in ("arm64", "aarch64") else "tensorflow-cpu"
 PACKAGES = {
     **{name: name for name in ("h5py", "jax", "keras", "matplotlib", "pandas", "tqdm")},
-    "charset_normalizer": "charset-normalizer",
     "cv2": "opencv-python-headless",
     "PIL": "pillow",
     "sklearn": "scikit-learn",
@@ -41,13 +44,26 @@ def install_what_is_missing(packages: Mapping[str, str], keeping: Sequence[str] 
             )
 
 
+def use_wheels(folder: Path) -> None:
+    """Make the wheels that `Workspace.pack` gathered importable, with no network and no pip."""
+    wheels = sorted(folder.glob("*.whl"))
+    if wheels:
+        unpacked = tempfile.mkdtemp(prefix="kitlib-wheels-")
+        for wheel in wheels:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(unpacked)
+        sys.path.append(unpacked)  # Last, so that nothing of the machine's own is hidden.
+
+
 def pinned(names: Sequence[str]) -> list[str]:
     """Those that are installed, as requirements of their present versions."""
-    return sorted({f"{name}=={one.version}" for name in names for one in metadata.distributions(name=name)})
+    versions = {(name, package.version) for name in names for package in metadata.distributions(name=name)}
+    return sorted(f"{name}=={version}" for name, version in versions)
 
 
 def _missing(module: str) -> bool:
     return module not in sys.modules and getattr(find_spec(module), "origin", None) is None
 
 
+use_wheels(Path(__file__).parent.parent / WHEELS)
 install_what_is_missing(PACKAGES)

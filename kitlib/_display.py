@@ -8,9 +8,10 @@ from tqdm import tqdm
 
 
 def progress(title: str, total: int, unit: str, *, shown: bool = True) -> tqdm:
-    """A bar of plain text, which needs no widgets and leaves nothing in a saved notebook."""
+    """A bar of plain text, which needs no widgets and leaves nothing in a saved notebook or a log."""
+    is_watched = sys.stdout.isatty() or "ipykernel" in sys.modules
     options = {"file": sys.stdout, "leave": False, "delay": 1, "mininterval": 2}
-    return tqdm(desc=title, total=total, unit=f" {unit}", disable=not shown, **options)
+    return tqdm(desc=title, total=total, unit=f" {unit}", disable=not (shown and is_watched), **options)
 
 
 class Report:
@@ -36,6 +37,10 @@ class Report:
             else:
                 html.append(part.to_html(index=False, escape=True, border=0, float_format=_number, na_rep=""))
         return "\n".join([*html, "</div>"])
+
+
+def as_html(report: Report) -> str:
+    return report._repr_html_()
 
 
 def _number(value: float) -> str:

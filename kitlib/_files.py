@@ -15,10 +15,11 @@ from typing import IO, Any, TypeVar
 
 import pandas as pd
 
-from kitlib._errors import KitError
+from kitlib._errors import KitError, setting
 
 PathLike = str | os.PathLike[str]
-PARTIAL, LOCK = ".partial", ".lock"
+PARTIAL = ".partial"
+LOCK = ".lock"
 PACKAGE = Path(__file__).resolve().parent
 T = TypeVar("T")
 
@@ -72,6 +73,7 @@ def file_checksum(path: PathLike) -> str:
 
 @cache
 def _checksum(path: str, *state: int) -> str:
+    """`state` is only part of the cache's key, so that a file which has changed is read again."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -82,7 +84,8 @@ def write_json(path: PathLike, kind: str, version: int, content: Mapping[str, An
 
 
 def json_bytes(kind: str, version: int, content: Mapping[str, Any]) -> bytes:
-    return (json.dumps({"format": f"kitlib.{kind}", "version": version, **content}, indent=1) + "\n").encode()
+    document = {"format": f"kitlib.{kind}", "version": version, **content}
+    return (json.dumps(document, indent=1) + "\n").encode()
 
 
 def read_json(
@@ -137,7 +140,7 @@ def _hold(path: Path, folder: Path) -> IO[str]:
         if isinstance(error, BlockingIOError):
             raise KitError(
                 f"Another running process is writing to '{folder}'. Wait for it, stop it, or choose another "
-                "`out`."
+                f"{setting('out')}."
             ) from None
         raise
     return file

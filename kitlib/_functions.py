@@ -19,6 +19,7 @@ _FORMS = {
         "or a function of the image alone, or an albumentations Compose",
     ),
     "head": ((1,), "def head(outputs): return keras.layers.Dense(outputs)"),
+    "fuse": ((0,), "def fuse(): return keras.layers.Bidirectional(keras.layers.GRU(128))"),
     "features": (
         (1,),
         'def features(frame): return pd.DataFrame({"area": frame["width"] * frame["height"]})',
@@ -28,6 +29,7 @@ _FORMS = {
 
 
 def mistake(setting: str, problem: str) -> KitError:
+    """The error for a function of the user's that does not work, with the form that it should have."""
     return KitError(f"Your `{setting}` {problem.rstrip('.')}. The expected form is: {_FORMS[setting][1]}")
 
 
@@ -57,8 +59,10 @@ def argument_count(setting: str, function: Any) -> int:
 
 
 @contextmanager
-def calling(setting: str, errors: Any = Exception) -> Iterator[None]:
-    """Around a call of the user's function."""
+def calling(
+    setting: str, errors: type[Exception] | tuple[type[Exception], ...] = Exception
+) -> Iterator[None]:
+    """Put this around a call of the user's function. It turns `errors` into a KitError that names it."""
     try:
         yield
     except KitError:
@@ -69,4 +73,5 @@ def calling(setting: str, errors: Any = Exception) -> Iterator[None]:
 
 
 def function_name(function: Callable[..., Any]) -> str:
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    inner = getattr(function, "func", function)  # A functools.partial holds its function there.
+    return getattr(inner, "__name__", type(function).__name__)

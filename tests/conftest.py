@@ -1,10 +1,14 @@
+import os
 import sys
 
 import pytest
 
 import kitlib as kit
+from kitlib.entry import choices
 from kitlib.hardware import devices as hardware
-from tests.support import ROOT, TINY, painted, python, rows
+from kitlib.notebook import command
+from kitlib.scoring import intervals
+from tests.support import LINEAR, ROOT, SIZE, TINY, painted, python, rows
 
 
 @pytest.fixture
@@ -23,6 +27,35 @@ def _forget_the_hardware():
     if "keras" in sys.modules:
         sys.modules["keras"].distribution.set_distribution(None)
         sys.modules["keras"].config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def no_shared_cache(monkeypatch):
+    """As on a user's machine, the kit keeps its own compiled steps, here and in new processes."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    def keep_in(folder):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
+
+    shared = os.environ["JAX_COMPILATION_CACHE_DIR"]
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    keep_in(None)
+    yield
+    keep_in(shared)
+
+
+@pytest.fixture
+def shapes_only():
+    """Keras's variables get no values, which are slow to draw for a large network."""
+    import keras
+    from keras.src.backend.common import global_state
+
+    with keras.StatelessScope(initialize_variables=False):
+        yield
+    # Keras would give them their values, gigabytes in all, when a later test leaves such a scope.
+    global_state.set_global_attribute("uninitialized_variables", [])
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +96,17 @@ def fit(simulate, tmp_path):
         )
 
     return fit
+
+
+@pytest.fixture
+def one_small_probe(simulate, monkeypatch):
+    """`baseline` fits a probe of the pictures' mean colour, and ends."""
+    simulate(1)
+    monkeypatch.setattr(intervals, "RESAMPLES", 20)
+    monkeypatch.setattr(command, "_CPU_SIDE", SIZE)
+    monkeypatch.setattr(choices, "first_config", lambda backbone, shape: LINEAR)
+    for stage in ("larger_sizes", "further_probes", "what_to_tune"):
+        monkeypatch.setattr(choices, stage, lambda *_: [])
 
 
 @pytest.fixture(scope="session")

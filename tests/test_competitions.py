@@ -47,6 +47,7 @@ GOOD = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.program
 def test_a_recipe_leads_to_a_valid_submission(name, simulate, tmp_path, monkeypatch):
     simulate(1)
     monkeypatch.chdir(tmp_path)

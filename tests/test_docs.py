@@ -32,6 +32,7 @@ def readme(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_the_readmes_example_ends_in_a_submission(readme):
     assert len((readme["data"].parent / "submission.csv").read_text().splitlines()) == len(readme["test"]) + 1
 
@@ -40,6 +41,7 @@ def test_the_readmes_example_ends_in_a_submission(readme):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python\n" in page.read_text()], ids=lambda page: page.name
 )
+@pytest.mark.program
 def test_the_examples_run(page, readme, tmp_path):
     with chdir(tmp_path):
         assert execute(page, dict(readme)) == page.read_text().count("```python\n")

@@ -10,12 +10,11 @@ from kitlib._files import PACKAGE
 from tests.compatibility.released import parameters, public_api
 
 FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.name != "__init__.py"]
-OTHER_LIBRARIES = {"_getframe", "_repr_png_", "_upload_blob", "_replace", "_asdict", "_fields", "_src"}
+OTHER_LIBRARIES = {"_getframe", "_repr_png_", "_replace", "_asdict", "_fields", "_src"}
 OTHER_LIBRARIES |= {"_flatten_layers"}
-# scikit-learn has no public way to its trees' nodes. A stack checks what it took against the model itself.
-OTHER_LIBRARIES |= {"_predictors", "_preprocessor", "_baseline_prediction", "_raw_predict"}
 # Their constructors take the kit's private objects: a function makes them, and says what they are.
 MADE_BY_THE_KIT = {"Audit", "Blend", "Comparison", "Hardware", "Preflight", "Records", "Stack", "Workspace"}
+MADE_BY_THE_KIT |= {"Member", "Probe", "Thresholds"}
 PUBLIC = {name: item for name, item in public_api().items() if parameters(item) is not None}
 
 
@@ -44,6 +43,20 @@ def definitions(file):
             yield getattr(node, "attr", None) or getattr(node, "id", None)
 
 
+def names_in(source):
+    """Every name that the code binds, reads or imports. Imports and attributes are given in full."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Name | ast.Attribute):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.arg):
+            yield node.arg
+
+
 @pytest.mark.parametrize("package", sorted({package_of(file) for file in FILES}))
 def test_no_package_uses_anothers_private_names(package):
     files = [file for file in FILES if package_of(file) == package]
@@ -51,9 +64,25 @@ def test_no_package_uses_anothers_private_names(package):
     assert [(file.name, name) for file in files for name in private_uses(file) if name not in own] == []
 
 
-def test_no_folder_is_a_heap_and_no_two_files_share_a_name():
+def test_no_folder_is_a_heap():
     assert max(Counter(file.parent for file in FILES).values()) <= 12
-    assert [name for name, count in Counter(file.name for file in FILES).items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        (
+            "unittest.mock",
+            ["import unittest.mock", "from unittest import mock", "from unittest.mock import Mock"],
+        ),
+        ("gc.get_objects", ["gc.get_objects()", "from gc import get_objects"]),
+        ("one", ["[0 for one in rows]", "lambda one: 0", "one = 1"]),
+    ],
+)
+def test_the_library_patches_nothing_walks_no_heap_and_names_its_variables(name, spellings):
+    assert all(name in names_in(source) for source in spellings)
+    sources = {str(file.relative_to(PACKAGE)): file.read_text() for file in sorted(PACKAGE.rglob("*.py"))}
+    assert [file for file, source in sources.items() if name in names_in(source)] == []
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -1,5 +1,8 @@
+import os
 import sys
 import tomllib
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -37,6 +40,20 @@ def test_a_tensorflow_that_is_too_old_for_numpy_names_the_remedy(tmp_path, monke
     monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
     with pytest.raises(kit.KitError, match=r'pip install "numpy<2\.6"'):
         _optional.tensorflow()
+
+
+@pytest.mark.parametrize(("version", "loaded"), [("2.20.0", True), ("2.22.1", False)])
+def test_triton_keeps_its_own_llvm_beside_a_tensorflow_that_shows_its(version, loaded, tmp_path, monkeypatch):
+    (tmp_path / "triton.py").write_text("import sys\nflags = sys.getdlopenflags()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(_optional.metadata, "distributions", lambda name: [SimpleNamespace(version=version)])
+    before = sys.getdlopenflags()
+    with patch.dict(sys.modules, tensorflow=sys):
+        sys.modules.pop("triton", None)
+        _optional.keep_triton_from_tensorflow.__wrapped__()
+        flags = getattr(sys.modules.get("triton"), "flags", None)
+    assert flags == (before | getattr(os, "RTLD_DEEPBIND", 0) if loaded else None)
+    assert sys.getdlopenflags() == before
 
 
 def test_a_warning_points_at_the_users_line(tmp_path):

@@ -1,6 +1,6 @@
-"""Builds Kaggle's and Colab's TPU package sets and the newest releases, and tests the kit in each, on a CPU.
+"""Builds Kaggle's and Colab's package sets and the newest releases, and tests the kit in each, on a CPU.
 
-python -m tools.platforms [kaggle] [colab] [colab-newer] [newest]
+python -m tools.platforms [kaggle] [kaggle-gpu] [colab] [colab-newer] [newest]
 """
 
 import shutil
@@ -25,6 +25,12 @@ SETS = {
         f"tensorflow-cpu==2.20.0 jax==0.10.2 libtpu==0.0.17 keras==3.15.* {_NUMPY} pandas scikit-learn "
         "pillow h5py opencv-python-headless",
     ),
+    # Where submissions run. JAX's plugin for CUDA is left out, since lowering needs none.
+    "kaggle-gpu": (
+        "3.12",
+        "tensorflow-cpu==2.20.0 jax==0.7.2 keras==3.13.2 numpy==2.0.2 pandas==2.2.2 torch==2.10.* timm "
+        "transformers==5.0.0 scikit-learn==1.6.1 pillow h5py opencv-python-headless",
+    ),
     "colab": ("3.13", f"jax==0.7.2 libtpu==0.0.21.1 {_COLAB}"),
     # timm is what a notebook adds there to translate a backbone.
     "colab-newer": ("3.13", f"jax==0.11.2 libtpu==0.0.50 torch==2.14.1 timm {_COLAB}"),
@@ -42,6 +48,7 @@ _SHORTER = [*_CORE, *(f"--ignore=tests/{path}" for path in _LONG)]
 # The arguments of each call of pytest. Colab's newer set differs from its older one in JAX and PyTorch alone.
 _SELECTIONS = {
     "kaggle": [_SHORTER],
+    "kaggle-gpu": [[*_CORE, "tests/engine/test_float16.py"], ["tests/models/test_attention.py"]],
     "colab": [_CORE],
     "colab-newer": [
         [*_SHORTER, "tests/engine", "tests/compatibility"],
@@ -53,8 +60,7 @@ _EXECUTE = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.a
 
 
 def check(name: str, shared: Path, trained: Future[None] | None) -> None:
-    """`trained` is done when Kaggle's set has left a run in `shared`, for Colab's older Keras to predict
-    with."""
+    """`trained` is done when Kaggle's TPU set has left runs in `shared`, for older sets to predict with."""
     version, packages = SETS[name]
     # `make` installed libtpu beside this program if the package index serves it.
     wanted = [
@@ -82,6 +88,10 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
             print(f"{name}: its TPU compiler was NOT CHECKED, for want of libtpu", flush=True)
         if name == "kaggle":
             environment.run("-m", "tools.across_platforms", "train", shared / name, cwd=ROOT)
+            environment.run("-m", "tools.hidden_run", "train", shared / "hidden_run", cwd=ROOT)
+        if name == "kaggle-gpu":
+            environment.run("-m", "benchmarks.gpu_steps", "precision", cwd=ROOT)
+            print(f"{name}: lowered for a T4, the three networks multiply in float16", flush=True)
         options = ["-q", "-p", "no:cacheprovider", f"--basetemp={folder}/pytest"]
         for selection in _SELECTIONS[name]:
             report = environment.run("-m", "pytest", *options, *selection, cwd=ROOT)
@@ -90,6 +100,10 @@ def check(name: str, shared: Path, trained: Future[None] | None) -> None:
             trained.result()
             environment.run("-m", "tools.across_platforms", "predict", shared / "kaggle", cwd=ROOT)
             print(f"{name}: it predicts what Kaggle's set and the release stored", flush=True)
+        if name == "kaggle-gpu" and trained:
+            trained.result()
+            environment.run("-m", "tools.hidden_run", "predict", shared / "hidden_run", cwd=ROOT)
+            print(f"{name}: it makes a hidden run's submissions from the TPU set's members", flush=True)
 
 
 def run_standalone_notebook(environment: Environment) -> None:

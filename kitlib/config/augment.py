@@ -14,22 +14,30 @@ class Augment(Settings):
     """How training images are changed at random. Everything is off unless it is set.
 
     Augmentation settings:
-        flip_horizontal, flip_vertical, transpose: Do that to half of the images. Images that are not square
-            are never transposed.
-        rotation, shear: The standard deviation, in degrees.
-        zoom: The standard deviation of the factor, for each axis.
-        shift: The standard deviation, in pixels.
-        distortion: The probability of a grid distortion.
-        saturation, contrast: A factor within 1 ± this.
-        brightness: An offset within ± this share of the range.
-        blur: The probability of a Gaussian blur.
-        dropout: The probability of black squares.
-        dropout_holes, dropout_size: Their number, and their side as a share of the image's.
-        mixup, cutmix: The α of the Beta distribution. With both, each image gets one of them.
-        function: Your own, applied after the warp: a TensorFlow function of (image, seed) or of the image
-            alone, or an albumentations `Compose`.
-        interpolation: How the warp reads between pixels: "nearest" or "bilinear".
-        same_in_case: With `fuse`, a case's images share their flips, crop and warp, and your function's seed.
+        flip_horizontal, flip_vertical, transpose: Each of these is done to half of the images, chosen at
+            random. Images that are not square are never transposed.
+        rotation, shear: Each image is turned, or sheared, by a random angle. This is the angle's standard
+            deviation, in degrees.
+        zoom: Each axis of the image is scaled by a random factor around 1. This is the factor's standard
+            deviation.
+        shift: Each image is moved by a random distance. This is the distance's standard deviation, in pixels.
+        distortion: The probability that an image gets a grid distortion.
+        saturation, contrast: The saturation, or the contrast, is multiplied by a random factor within 1 ±
+            this.
+        brightness: A random offset is added to the pixels. It lies within ± this share of their range.
+        blur: The probability that an image gets a Gaussian blur.
+        dropout: The probability that black squares are drawn on an image.
+        dropout_holes, dropout_size: The number of those squares, and the side of each as a share of the
+            image's side.
+        mixup, cutmix: Mixup blends two images, and CutMix pastes a part of one into another. This is the α of
+            the Beta distribution that their shares are drawn from. If both are set, each image gets one of
+            the two.
+        function: Your own augmentation, which is applied after the warp (the rotation, shear, zoom, shift and
+            distortion). Give a TensorFlow function of (image, seed) or of the image alone, or an
+            albumentations `Compose`.
+        interpolation: How the warp reads values between pixels: "nearest" or "bilinear".
+        same_in_case: Whether all images of a case get the same flips, crop and warp, and the same seed for
+            your function. It needs `fuse`.
 
     >>> Augment.named("reference").replace(dropout=0.75).rotation
     180.0
@@ -94,7 +102,14 @@ _NAMED = {
     "light": _FLIPS.replace(**_COLOUR),
     "reference": Augment(flip_horizontal=True, rotation=180, shear=2, zoom=0.125, shift=8, **_COLOUR),
     "winner": _FLIPS.replace(
-        rotation=10, zoom=0.06, shift=16, distortion=0.7, blur=0.5,
-        dropout=0.7, dropout_holes=1, dropout_size=0.375, **_COLOUR,
+        rotation=10,
+        zoom=0.06,
+        shift=16,
+        distortion=0.7,
+        blur=0.5,
+        dropout=0.7,
+        dropout_holes=1,
+        dropout_size=0.375,
+        **_COLOUR,
     ),
-}  # fmt: skip
+}

@@ -14,7 +14,9 @@ _FAMILIES = {
     "resnet": tuple(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
 }
 BACKBONES = tuple(name for names in _FAMILIES.values() for name in names)
-HUB, TIMM, TRANSFORMERS = "hf:", "timm:", "transformers:"
+HUB = "hf:"
+TIMM = "timm:"
+TRANSFORMERS = "transformers:"
 NAMED_WEIGHTS = ("auto", "imagenet", "noisy-student")
 # The mean and the standard deviation of each colour, in pixel values of 0 to 255.
 IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
@@ -74,7 +76,9 @@ def check_weights(backbone: str, weights: str | None) -> None:
                 return
         elif _looks_like_a_path(weights):
             return
-    choices = [repr(choice) for choice in named] + (["'hf:<owner>/<repo>'"] if on_hub else [])
+    choices = [repr(choice) for choice in named]
+    if on_hub:
+        choices.append("'hf:<owner>/<repo>'")
     raise KitError(
         f"weights={weights!r} is not valid for backbone={backbone!r}. Choose from: {', '.join(choices)}, "
         "or the path of a file or folder (write a folder in the working directory as './name')."

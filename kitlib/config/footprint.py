@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from kitlib.config.config import Config, passes_of
-from kitlib.hardware.memory import axis_to_split
-
-GIB = 2**30
+from kitlib.hardware.memory import GIB, axis_to_split
 
 
 @dataclass(frozen=True)
@@ -24,21 +22,28 @@ class Footprint:
 
     @property
     def reserve(self) -> int:
-        """For activations, which shapes do not show: 2 GiB, halved by remat and again by micro-batches."""
-        halvings = self.config.remat + (passes_of(self.config) > 1)
+        """The bytes set aside for activations, whose size the shapes do not show.
+
+        That is 2 GiB, halved by remat (which "auto" would turn on) and halved again by micro-batches.
+        """
+        halvings = bool(self.config.remat) + (passes_of(self.config) > 1)
         return 2 * GIB // 2**halvings
 
     def on_a_device(self, arrays: list[Any], shard: bool | None = None) -> int:
+        """The bytes that one device holds of these arrays. By default, the config says whether to `shard`."""
         shard = self.config.shard if shard is None else shard
-        is_split = (shard and axis_to_split(one, self.devices) is not None for one in arrays)
-        parts = zip(arrays, is_split, strict=True)
-        return sum(size_of([one]) // (self.devices if split else 1) for one, split in parts)
+        total = 0
+        for array in arrays:
+            size = size_of([array])
+            is_split = shard and axis_to_split(array, self.devices) is not None
+            total += size // self.devices if is_split else size
+        return total
 
     def needed(self, shard: bool | None = None) -> int:
         return self.on_a_device([*self.state, *self.gradients], shard)
 
     def objection(self, limit: int, reserve: int = 0) -> str | None:
-        """Why it cannot fit in so many bytes, and what would help."""
+        """Why the state cannot fit in `limit` bytes, and what would help. None if it fits."""
         if self.needed() + reserve <= limit:
             return None
         can_shard = self.devices > 1 and not self.config.shard
@@ -53,13 +58,14 @@ class Footprint:
             "micro_batch_size": self.needed() < limit and passes_of(self.config) == 1,
             "a smaller backbone": True,
         }
-        spare = f" {reserve / GIB:.2f} GiB are set aside for activations." * bool(reserve)
+        spare = f" {reserve / GIB:.2f} GiB are set aside for activations." if reserve else ""
+        helpful = [remedy for remedy, helps in remedies.items() if helps]
         return (
             "The weights, their gradients, the optimizer and any moving average take "
             f"{self.needed() / GIB:.2f} GiB of each device's {limit / GIB:.2f}.{spare} Use "
-            f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+            f"{', or '.join(helpful)}."
         )
 
 
 def size_of(arrays: list[Any]) -> int:
-    return sum(math.prod(one.shape) * np.dtype(one.dtype).itemsize for one in arrays)
+    return sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)

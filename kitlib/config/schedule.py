@@ -13,7 +13,10 @@ from kitlib.config.config import Config
 from kitlib.hardware.batch import RATE_PER_EXAMPLE
 
 History = Sequence[Mapping[str, Any]]
-_REFERENCE_START, _REFERENCE_FLOOR, _REFERENCE_DECAY, _REFERENCE_RAMP = 5e-6, 1e-6, 0.8, 5
+_REFERENCE_START = 5e-6
+_REFERENCE_FLOOR = 1e-6
+_REFERENCE_DECAY = 0.8
+_REFERENCE_RAMP = 5
 
 
 def peak_rate(config: Config, global_batch: int) -> float:
@@ -32,7 +35,8 @@ def epoch_rates(
     warmup_epochs = config.warmup_epochs
     if warmup_epochs is None:
         warmup_epochs = min(1, config.epochs / 4) if config.schedule == "cosine" else 0
-    warmup, total = int(warmup_epochs * steps), config.epochs * steps
+    warmup = int(warmup_epochs * steps)
+    total = config.epochs * steps
     if config.schedule == "plateau":
         waits = (stale for _, stale in _staleness(config, history, higher) if stale)
         cuts = sum(stale % config.plateau_patience == 0 for stale in waits)
@@ -57,7 +61,8 @@ def _users_rate(schedule: Callable[[float], Any], epoch: float) -> float:
 
 def _reference_rate(config: Config, peak: float, epoch: int) -> float:
     ramp = _REFERENCE_RAMP if config.warmup_epochs is None else config.warmup_epochs
-    start, floor = min(_REFERENCE_START, peak), min(_REFERENCE_FLOOR, peak)
+    start = min(_REFERENCE_START, peak)
+    floor = min(_REFERENCE_FLOOR, peak)
     if epoch < ramp:
         return start + (peak - start) * epoch / ramp
     return floor + (peak - floor) * _REFERENCE_DECAY ** (epoch - ramp)
@@ -80,9 +85,14 @@ def is_over(config: Config, history: History, higher: bool = True) -> bool:
 def _staleness(config: Config, history: History, higher: bool = True) -> Iterator[tuple[int, int]]:
     """For each validated epoch, how many validations ago the best one was."""
     sign = 1 if config.monitor == "val_score" and higher else -1
-    best, stale = -math.inf, 0
+    best = -math.inf
+    stale = 0
     for row in history:
         if row[config.monitor] is not None:
             value = sign * row[config.monitor]
-            best, stale = (value, 0) if value > best else (best, stale + 1)
+            if value > best:
+                best = value
+                stale = 0
+            else:
+                stale += 1
             yield row["epoch"], stale

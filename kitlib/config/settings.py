@@ -11,6 +11,7 @@ from kitlib._functions import argument_count, comes_from, function_name
 from kitlib.identity.digests import function_digest, same_function
 from kitlib.tasks.metrics import Metric
 
+# For each setting, the names that other libraries give it.
 _USUAL_GUESSES = {
     "learning_rate": "lr max_lr lr_max base_lr init_lr",
     "size": "image_size img_size input_size dim resolution",
@@ -54,17 +55,20 @@ def same(a: Any, b: Any) -> bool:
     """
     if not (isinstance(a, dict) and isinstance(b, dict)):
         return bool(a == b)
-    digests = [one["digest"] for one in (a, b) if isinstance(one.get("digest"), str)]
+    digests = [form["digest"] for form in (a, b) if isinstance(form.get("digest"), str)]
     if len(digests) == 2 and not same_function(*digests):
         return False
-    others = {*a, *b} - ({"digest"} if digests else set())
-    return all(key in a and key in b and same(a[key], b[key]) for key in others)
+    keys = {*a, *b}
+    if digests:
+        keys.remove("digest")
+    return all(key in a and key in b and same(a[key], b[key]) for key in keys)
 
 
 def functions_in(value: Any) -> Iterator[tuple[str, str | None]]:
     """The name and the digest of each function within a JSON form."""
     if isinstance(value, dict):
-        name = value.get("name" if "higher_is_better" in value else "function")
+        is_metric = "higher_is_better" in value
+        name = value.get("name" if is_metric else "function")
         if isinstance(name, str):
             yield name, value.get("digest")
         for inner in value.values():
@@ -74,8 +78,10 @@ def functions_in(value: Any) -> Iterator[tuple[str, str | None]]:
 def in_words(value: Any) -> str:
     """A setting's JSON form, for a message."""
     if isinstance(value, dict) and isinstance(value.get("function"), str):
-        version = hashlib.sha256(value.get("digest", "").encode()).hexdigest()[:6]
-        return value["function"] + (f" (version {version})" if "digest" in value else "")
+        if "digest" not in value:
+            return value["function"]
+        version = hashlib.sha256(value["digest"].encode()).hexdigest()[:6]
+        return f"{value['function']} (version {version})"
     return repr(value)
 
 
@@ -84,7 +90,8 @@ class Settings:
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         names = list(cls.__dataclass_fields__)  # type: ignore[attr-defined]
-        for unknown in (name for name in settings if name not in names):
+        unknown = next((name for name in settings if name not in names), None)
+        if unknown is not None:
             close = [name for name in names if unknown.lower() in _USUAL_GUESSES.get(name, "").split()]
             close = close or difflib.get_close_matches(unknown.lower(), names, 1)
             hint = f"Did you mean {close[0]!r}? " if close else ""
@@ -118,8 +125,11 @@ class Settings:
 
     def __repr__(self) -> str:
         defaults = {field.name: field.default for field in fields(self)}  # type: ignore[arg-type]
-        values = {name: value for name, value in self._values().items() if value != defaults[name]}
-        changed = (f"{name}={_name(one) if callable(one) else repr(one)}" for name, one in values.items())
+        changed = []
+        for name, value in self._values().items():
+            if value != defaults[name]:
+                shown = _name(value) if callable(value) else repr(value)
+                changed.append(f"{name}={shown}")
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __eq__(self, other: object) -> bool:
@@ -135,9 +145,14 @@ class Settings:
         object.__setattr__(self, name, value)
 
     def _check_numbers(self, names: str, check: Callable[..., Any], *bounds: object) -> None:
-        """None is accepted where it is the default."""
+        """Check and convert the settings that `names` lists, with spaces between them.
+
+        None is accepted where it is the default.
+        """
         for name in names.split():
-            if (value := getattr(self, name)) is not None or getattr(type(self), name) is not None:
+            value = getattr(self, name)
+            default = getattr(type(self), name)
+            if value is not None or default is not None:
                 self._set(name, check(name, value, *bounds))
 
     def _check_switches(self, names: str) -> None:
@@ -147,7 +162,7 @@ class Settings:
 
 
 def restore_function(setting: str, value: Any) -> Any:
-    """The setting's value, where a function has been read back from its JSON form or else checked."""
+    """The setting's value. A function's JSON form becomes a StoredFunction, and a real one is checked."""
     if isinstance(value, Mapping) and isinstance(value.get("function"), str):
         return StoredFunction(value["function"], value.get("digest"))
     ready_made = comes_from(value, "keras", "torch")
@@ -165,7 +180,10 @@ def _plain(value: Any) -> Any:
         return value.to_dict()
     if callable(value):
         digest = value.digest if isinstance(value, StoredFunction) else function_digest(value)
-        return {"function": _name(value), **({"digest": digest} if digest else {})}
+        stored = {"function": _name(value)}
+        if digest:
+            stored["digest"] = digest
+        return stored
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, tuple) else value

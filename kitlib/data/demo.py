@@ -20,16 +20,21 @@ _LEAST_POSITIVES = 10
 _ROWS_PER_COPY = 400
 _SITES = ("torso", "lower extremity", "upper extremity", "head/neck", "palms/soles", "")
 _SITE_SHARES = (0.5, 0.25, 0.15, 0.06, 0.02, 0.02)
-_BENIGN, _BENIGN_SHARES = ("nevus", "unknown", "seborrheic keratosis"), (0.45, 0.4, 0.15)
+_BENIGN = ("nevus", "unknown", "seborrheic keratosis")
+_BENIGN_SHARES = (0.45, 0.4, 0.15)
 _README = """\
 # Synthetic demo data
 
 Everything here is synthetic. `kitlib.demo_data` drew the pictures and made up the patients from a seed.
 Only the layout and the column names are those of SIIM-ISIC 2020. Scores on it say nothing about real skin.
 """
-_PALE_SKIN, _TANNED_SKIN = np.array([236, 196, 186]), np.array([208, 160, 132])
-_LIGHT_BROWN, _DARK_BROWN = np.array([182, 126, 92]), np.array([74, 44, 36])
-_BLUE_GREY, _RED, _KERATIN = np.array([74, 82, 112]), np.array([176, 78, 84]), np.array([214, 180, 120])
+_PALE_SKIN = np.array([236, 196, 186])
+_TANNED_SKIN = np.array([208, 160, 132])
+_LIGHT_BROWN = np.array([182, 126, 92])
+_DARK_BROWN = np.array([74, 44, 36])
+_BLUE_GREY = np.array([74, 82, 112])
+_RED = np.array([176, 78, 84])
+_KERATIN = np.array([214, 180, 120])
 
 
 def demo_data(
@@ -38,7 +43,7 @@ def demo_data(
     """Write synthetic lesion pictures and their tables, in the layout of SIIM-ISIC 2020.
 
     A tenth of the rows are positive, and more in very small sets. They can be learnt, but not perfectly.
-    Repeating the call is free.
+    A second call with the same arguments finds the files, and writes nothing.
 
     Args:
         out: The folder to write to.
@@ -69,7 +74,8 @@ def demo_data(
         if complete and earlier == settings and all(file.exists() for file in wanted):
             return folder
         with explaining_write_errors(folder):
-            for file in _pictures(folder, _tables(earlier["rows"], earlier["test_rows"], earlier["seed"])):
+            earlier_tables = _tables(earlier["rows"], earlier["test_rows"], earlier["seed"])
+            for file in _pictures(folder, earlier_tables):
                 file.unlink(missing_ok=True)
     elif taken := [name for name in _OUTPUTS if (folder / name).exists()]:
         raise KitError(f"'{folder}' already holds {some(taken)}, which would be replaced. Use a new folder.")
@@ -97,7 +103,8 @@ def demo_data(
 def _plant_copies(folder: Path, table: pd.DataFrame) -> None:
     """Real sets hold some lesions twice, which gives the audit something to find."""
     nevi = table[table["diagnosis"] == "nevus"].groupby("patient_id")["image_name"].agg(list)
-    for original, copy, *_ in nevi[nevi.map(len) > 1].head(len(table) // _ROWS_PER_COPY):
+    of_one_patient = nevi[nevi.map(len) > 1]
+    for original, copy, *_ in of_one_patient.head(len(table) // _ROWS_PER_COPY):
         with Image.open(folder / f"{original}.jpg") as picture:
             ImageOps.mirror(picture).save(folder / f"{copy}.jpg", quality=85)
 
@@ -111,22 +118,27 @@ def _tables(rows: int, test_rows: int, seed: int) -> dict[str, pd.DataFrame]:
     rng = np.random.default_rng(seed)
     images, patients = rng.choice(10**7, (2, rows + test_rows), replace=False)
     train = _table(rng, images[:rows], patients[:rows])
-    return {"train": train, "test": _table(rng, images[rows:], patients[rows:])}
+    test = _table(rng, images[rows:], patients[rows:])
+    return {"train": train, "test": test}
 
 
 def _table(rng: np.random.Generator, images: np.ndarray, patients: np.ndarray) -> pd.DataFrame:
     rows = len(images)
-    patient = np.repeat(np.arange(rows), rng.integers(1, min(9, 2 + rows // 25), rows))[:rows]
+    images_per_patient = rng.integers(1, min(9, 2 + rows // 25), rows)
+    patient = np.repeat(np.arange(rows), images_per_patient)[:rows]
     age = (rng.normal(50, 14, rows).clip(15, 90) / 5).round()[patient] * 5
     male = (rng.random(rows) < 0.52)[patient]
 
-    # Older patients and men are at more risk. Each patient's first row goes first, so that folds can be made.
+    # Older patients and men are at more risk.
     risk = 0.035 * age + 0.3 * male + rng.gumbel(size=rows)
+    # Some positives must belong to different patients, or no grouped folds could be made.
     least = min(_LEAST_POSITIVES, rows // 2)
-    firsts = np.flatnonzero(np.diff(patient, prepend=-1))
-    risk[firsts[np.argsort(-risk[firsts])[:least]]] = np.inf
+    first_rows = np.flatnonzero(np.diff(patient, prepend=-1))
+    riskiest = first_rows[np.argsort(-risk[first_rows])[:least]]
+    risk[riskiest] = np.inf
+    positives = max(least, round(rows * _POSITIVE_SHARE))
     target = np.zeros(rows, "int64")
-    target[np.argsort(-risk)[: max(least, round(rows * _POSITIVE_SHARE))]] = 1
+    target[np.argsort(-risk)[:positives]] = 1
 
     table = pd.DataFrame(
         {
@@ -158,7 +170,9 @@ def draw_lesion(rng: np.random.Generator, size: int, atypia: float, tan: float, 
         return float(_soft(0.9 * (atypia - 1.2 + rng.normal(0, 0.35))))
 
     y, x = (np.mgrid[:size, :size] + 0.5) / size * 2 - 1
-    place = (x + 1j * y - complex(*rng.normal(0, 0.07, 2))) * np.exp(1j * rng.uniform(0, np.pi))
+    centre = complex(*rng.normal(0, 0.07, 2))
+    turn = np.exp(1j * rng.uniform(0, np.pi))
+    place = (x + 1j * y - centre) * turn
     distance = np.hypot(place.real, place.imag * rng.uniform(1, 1.35))
     distance /= rng.uniform(0.38, 0.56) + 0.12 * sign()
     distance += 0.05 * noise(4) + (0.02 + 0.13 * sign()) * (noise(8) + 0.5 * noise(18))
@@ -180,7 +194,8 @@ def draw_lesion(rng: np.random.Generator, size: int, atypia: float, tan: float, 
     if rng.random() < 0.3:
         hairs = Image.new("L", (3 * size, 3 * size))
         t = np.linspace(0, 1, 20)[:, None]
-        for start, bend, end in rng.uniform(-0.2, 1.2, (rng.integers(1, 6), 3, 2)) * 3 * size:
+        count = rng.integers(1, 6)
+        for start, bend, end in rng.uniform(-0.2, 1.2, (count, 3, 2)) * 3 * size:
             curve = (1 - t) ** 2 * start + 2 * t * (1 - t) * bend + t**2 * end
             ImageDraw.Draw(hairs).line(curve.ravel().tolist(), fill=190, width=max(1, size // 48))
         picture.paste((58, 42, 36), mask=hairs.reduce(3))
@@ -188,6 +203,7 @@ def draw_lesion(rng: np.random.Generator, size: int, atypia: float, tan: float, 
 
 
 def _soft(value: np.ndarray | float) -> np.ndarray:
+    """The sigmoid: a soft step from 0 to 1."""
     return np.asarray(0.5 + 0.5 * np.tanh(value / 2))
 
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from kitlib._arguments import whole_number
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, in_python, setting, some, warn
 from kitlib.data import limits
 from kitlib.data.ids import bare_ids
 from kitlib.data.tables.table import (
@@ -29,12 +28,14 @@ from kitlib.data.tables.table import (
     take,
 )
 
-_FOLDS, _SEED = 5, 42
+_FOLDS = 5
+_SEED = 42
 _CANDIDATES = 400
 _ROUNDS = 200
 _BANDS = 10
 # Beyond either, the search of `deal` takes too much time and memory.
-_SEARCHED_CLASSES, _SEARCHED_CELLS = 1024, 50_000_000
+_SEARCHED_CLASSES = 1024
+_SEARCHED_CELLS = 50_000_000
 
 
 def make_folds(
@@ -48,7 +49,7 @@ def make_folds(
 ) -> Table:
     """Add a `fold` column. Each group and case stays in one fold, and the labels are spread evenly.
 
-    So are rows and groups. A regression is spread by the tenths of each target.
+    Rows and groups are spread evenly too. A regression is spread by the tenths of each target.
     The order of the rows makes no difference. A `fold` column that the table already has is used as it is.
 
     Args:
@@ -72,26 +73,26 @@ def make_folds(
         1     4       2          1
     """
     check_table(table)
-    k, seed = whole_number("k", k, 2, limits.MAX_FOLDS), whole_number("seed", seed, 0, 2**32 - 1)
-    strata = _strata(table)
+    k = whole_number("k", k, 2, limits.MAX_FOLDS)
+    seed = whole_number("seed", seed, 0, 2**32 - 1)
+    strata = strata_of(table)
     if FOLD in table.frame and not replace:
         folds = fold_numbers(table)
         count = len(np.unique(folds[folds >= 0]))
-        parted = (
-            duplicates is not None and pd.Series(folds).groupby(_units(table, duplicates)).nunique().max() > 1
-        )
-        if k not in (_FOLDS, count) or seed != _SEED or parted or shards is not None:
+        parts_duplicates = duplicates is not None and spans_folds(_units(table, duplicates), folds)
+        if k not in (_FOLDS, count) or seed != _SEED or parts_duplicates or shards is not None:
+            asked = in_python("`k`, `seed`, `duplicates` or `shards`", setting("folds", k))
+            remedy = in_python("Pass replace=True to make new folds, or leave those out.", "Drop either.")
             raise KitError(
-                f"The table's own 'fold' column, with {count} folds, does not follow `k`, `seed`, "
-                "`duplicates` or `shards`. Pass replace=True to make new folds, or leave those out."
+                f"The table's own 'fold' column, with {count} folds, does not follow {asked}. {remedy}"
             )
         if k != count:
             warn(f"The table's own 'fold' column, with {count} folds, is used as it is.")
     elif shards is not None:
         if duplicates is not None:
-            raise KitError("`shards` fixes the folds, so `duplicates` cannot change them. Pass only one.")
+            raise KitError("Whole shards fix the folds, so duplicates cannot change them. Pass only one.")
         table, folds = _deal_shards(table, shards, k, seed)
-        strata = _strata(table)
+        strata = strata_of(table)
     else:
         folds = _deal_groups(table, strata, _units(table, duplicates), k, seed)
     _check_classes(table, strata, folds)
@@ -101,127 +102,162 @@ def make_folds(
 def check_folds(table: Table) -> None:
     """Raise unless every fold can be trained for and scored honestly."""
     check_table(table)
-    strata, folds = _strata(table), fold_numbers(table)
+    strata = strata_of(table)
+    folds = fold_numbers(table)
     _check_classes(table, strata, folds)
     pairs = pd.DataFrame({"group": group_keys(table), FOLD: folds}).drop_duplicates()
     shared = pairs[pairs["group"].duplicated(keep=False)].groupby("group")[FOLD]
     if shared.ngroups:
-        examples = some(f"{group} (folds {some(sorted(its))})" for group, its in shared)
+        examples = some(f"{group} (folds {some(sorted(its_folds))})" for group, its_folds in shared)
         raise KitError(
             f"{shared.ngroups:,} groups of '{table.group}' are in more than one fold, so validation would "
-            f"see groups that were trained on: {examples}. Put each in one fold, or call make_folds(table, "
-            "replace=True)."
+            f"see groups that were trained on: {examples}. Put each in one fold, or {_new_folds()}."
         )
 
 
-def _strata(table: Table) -> Any:
+def _new_folds() -> str:
+    return in_python("call make_folds(table, replace=True)", "remove the table's 'fold' column")
+
+
+def _count(k: object = ...) -> str:
+    return setting(in_python("k", "folds"), k)
+
+
+def spans_folds(units: np.ndarray, folds: np.ndarray) -> bool:
+    """Whether any set of rows that should stay together lies in several folds."""
+    return bool(pd.Series(folds).groupby(units).nunique().max() > 1)
+
+
+def strata_of(table: Table) -> sparse.csr_array:
     """A sparse [row, stratum] of what to spread: classes, labels, grades, or bands of a target."""
     check_cases(table)
     check_class_count(table)
-    rows, width = np.arange(len(table)), len(table.classes)
+    rows = np.arange(len(table))
+    width = len(table.classes)
     if table.task == "ordinal" or (table.task == "multiclass" and isinstance(table.target, str)):
-        labels = columns = class_numbers(table)
+        labels = class_numbers(table)
+        columns = labels
     elif table.task == "regression":
         labels = label_matrix(table)
-        bands = (pd.DataFrame(labels).rank(method="min").to_numpy("int64") - 1) * _BANDS // len(table)
-        rows, columns, width = rows.repeat(width), (bands + _BANDS * np.arange(width)).ravel(), width * _BANDS
+        ranks = pd.DataFrame(labels).rank(method="min").to_numpy("int64") - 1
+        bands = ranks * _BANDS // len(table)
+        rows = rows.repeat(width)
+        columns = (bands + _BANDS * np.arange(width)).ravel()
+        width *= _BANDS
     else:
         labels = hard_labels(table)
-        (rows, columns), width = np.nonzero(labels), labels.shape[1]
+        rows, columns = np.nonzero(labels)
+        width = labels.shape[1]
     if (labels == labels[0]).all():
         raise KitError(
             f"Every row has the same label in {table.target!r}, and a single class can be neither learnt nor "
-            "scored. Check the `target` column and `positive`. Shares count as the label that they are "
-            'nearest to: if they are amounts, pass task="regression".'
+            f"scored. Check {setting('target')} and {setting('positive')}. Shares count as the label that "
+            f"they are nearest to: if they are amounts, pass {setting('task', 'regression')}."
         )
     return sparse.csr_array((np.ones(len(rows), "int32"), (rows, columns)), shape=(len(table), width))
 
 
-def _check_classes(table: Table, strata: Any, folds: np.ndarray) -> None:
+def _check_classes(table: Table, strata: sparse.csr_array, folds: np.ndarray) -> None:
     numbers = np.unique(folds[folds >= 0])
     if len(numbers) == 0 or len(np.unique(folds)) == 1:
         raise KitError(
             f"Every row is in fold {folds[0]}, which leaves nothing to "
-            f"{'train' if len(numbers) else 'validate'} on. Call make_folds(table, replace=True)."
+            f"{'train' if len(numbers) else 'validate'} on. To get new folds, {_new_folds()}."
         )
     if table.case is not None:
-        cases, first = case_numbers(table)
-        if len(split := table.frame[table.case][folds != folds[first[cases]]].unique()):
+        cases, first_rows = case_numbers(table)
+        strays = folds != folds[first_rows[cases]]
+        split = table.frame[table.case][strays].unique()
+        if len(split):
             raise KitError(
                 f"Cases of '{table.case}' are in more than one fold: {some(split)}. Put each in one fold, or "
-                "call make_folds(table, replace=True)."
+                f"{_new_folds()}."
             )
     if table.task == "binary":
         positive = strata.sum(axis=1) > 0
         for name, rows in (("positives", positive), ("negatives", ~positive)):
-            if len(lacking := np.setdiff1d(numbers, folds[rows])):
+            lacking = np.setdiff1d(numbers, folds[rows])
+            if len(lacking):
                 raise KitError(
                     f"Fold {some(lacking)} has no {name}, so it cannot be scored. "
-                    "Use fewer folds, or call make_folds(table, replace=True)."
+                    f"Use fewer folds, or {_new_folds()}."
                 )
 
 
 def _units(table: Table, duplicates: pd.DataFrame | None) -> np.ndarray:
-    """Number the sets of rows that stay together. By their least id, so that row order does not matter."""
+    """Number the sets of rows that stay together, in the order of their first ids and not of the rows."""
     ids = bare_ids(table.ids)
     units = pd.factorize(group_keys(table))[0]
     if duplicates is not None:
         if not isinstance(duplicates, pd.DataFrame) or duplicates.shape[1] < 2:
             raise KitError("`duplicates` must be a DataFrame that starts with two columns of ids.")
         index = pd.Index(ids)
-        rows = np.array([index.get_indexer(bare_ids(map(str, duplicates.iloc[:, side]))) for side in (0, 1)])
+        sides = [bare_ids(map(str, duplicates.iloc[:, side])) for side in (0, 1)]
+        rows = np.array([index.get_indexer(side) for side in sides])
+        sets = duplicates.reindex(columns=["set_a", "set_b"]).to_numpy(object).T
+        rows[sets == "test"] = -1  # A test image may have the name of another image in this table.
         # An audit names the set of each id, and may have found copies in other sets alone.
         if rows.size and (rows < 0).all() and "set_a" not in duplicates:
             raise KitError(
                 "No id in `duplicates` is in this table. Spell them as its ids, or leave them out."
             )
         # Ids from outside the table are nodes too: two copies of one test image are copies of each other.
-        outside = pd.factorize(duplicates.iloc[:, :2].to_numpy().T.ravel())[0].reshape(rows.shape)
+        paired_ids = duplicates.iloc[:, :2].to_numpy().T.ravel()
+        outside = pd.factorize(paired_ids)[0].reshape(rows.shape)
         ends = np.where(rows >= 0, units[rows], len(ids) + outside)
         units = linked(ends[0], ends[1], len(ids) + rows.size)[units]
     order = np.argsort(ids, kind="stable")
     return pd.factorize(units[order])[0][np.argsort(order)]
 
 
-def _deal_groups(table: Table, strata: Any, units: np.ndarray, k: int, seed: int) -> np.ndarray:
+def _deal_groups(table: Table, strata: sparse.csr_array, units: np.ndarray, k: int, seed: int) -> np.ndarray:
     sizes = np.bincount(units)
     if len(sizes) < k:
-        raise KitError(f"k={k} folds need {k} groups, and the table has {len(sizes)}. Lower k.")
-    per_class = sparse.csr_array((np.ones(len(units), "int32"), (units, np.arange(len(units))))) @ strata
+        raise KitError(f"{_count(k)} needs {k} groups, and the table has {len(sizes)}. Lower it.")
+    rows_of_unit = sparse.csr_array((np.ones(len(units), "int32"), (units, np.arange(len(units)))))
+    per_class = rows_of_unit @ strata
     if table.task != "binary":
         rare = np.flatnonzero((per_class > 0).sum(axis=0) < k)
         if len(rare) and table.task != "regression":
+            names = some(table.classes[position] for position in rare)
             warn(
-                f"Fewer than {k} groups have {some(table.classes[one] for one in rare)}, so some folds have "
-                "none. Merge rare classes, or lower k."
+                f"Fewer than {k} groups have {names}, so some folds have none. "
+                f"Merge rare classes, or lower {_count(k)}."
             )
         if strata.shape[1] > _SEARCHED_CLASSES or len(sizes) * strata.shape[1] > _SEARCHED_CELLS:
             return _deal_in_turn(per_class, sizes, k, seed)[units]
-        return deal(np.column_stack([per_class.toarray(), sizes, np.ones_like(sizes)]), k, seed)[units]
+        counts = np.column_stack([per_class.toarray(), sizes, np.ones_like(sizes)])
+        return deal(counts, k, seed)[units]
 
     positives = per_class.toarray()[:, 0]
-    has = {"positives": positives > 0, "negatives": positives < sizes}
-    for name, groups in has.items():
+    groups_with = {"positives": positives > 0, "negatives": positives < sizes}
+    for name, groups in groups_with.items():
         if groups.sum() < k:
             raise KitError(
-                f"Only {groups.sum()} groups have {name}, so with k={k} there would be a fold with no "
-                f"{name}. Lower k, or add data."
+                f"Only {groups.sum()} groups have {name}, so with {_count(k)} there would be a fold with no "
+                f"{name}. Lower it, or add data."
             )
-    folds = deal(np.column_stack([positives, sizes - positives, sizes, np.ones_like(sizes)]), k, seed)
-    if any(len(np.unique(folds[groups])) < k for groups in has.values()):
-        _cover(folds, has["positives"], has["negatives"], sizes, k)
+    counts = np.column_stack([positives, sizes - positives, sizes, np.ones_like(sizes)])
+    folds = deal(counts, k, seed)
+    if any(len(np.unique(folds[groups])) < k for groups in groups_with.values()):
+        _cover(folds, groups_with["positives"], groups_with["negatives"], sizes, k)
     return folds[units]
 
 
-def _deal_in_turn(per_class: Any, sizes: np.ndarray, k: int, seed: int) -> np.ndarray:
+def _deal_in_turn(per_class: sparse.csr_array, sizes: np.ndarray, k: int, seed: int) -> np.ndarray:
     """For very many classes: each group, largest first, goes to the fold that has least of its classes."""
     totals = np.maximum(per_class.sum(axis=0), 1)
-    held, rows, folds = np.zeros((k, len(totals))), np.zeros(k), np.empty(len(sizes), "int64")
+    held = np.zeros((k, len(totals)))
+    rows = np.zeros(k)
+    folds = np.empty(len(sizes), "int64")
     order = np.random.default_rng(seed).permutation(len(sizes))
     for group in order[np.argsort(-sizes[order], kind="stable")]:
         own = slice(*per_class.indptr[group : group + 2])
-        classes, counts = per_class.indices[own], per_class.data[own]
-        folds[group] = fold = np.lexsort((rows, (held[:, classes] @ (counts / totals[classes])).round(9)))[0]
+        classes = per_class.indices[own]
+        counts = per_class.data[own]
+        crowding = (held[:, classes] @ (counts / totals[classes])).round(9)
+        fold = np.lexsort((rows, crowding))[0]  # In a tie, the fold with the fewest rows.
+        folds[group] = fold
         held[fold, classes] += counts
         rows[fold] += sizes[group]
     return folds
@@ -233,7 +269,8 @@ def _cover(folds: np.ndarray, positive: np.ndarray, negative: np.ndarray, sizes:
     mixed = by_size[(positive & negative)[by_size]][:k]
     folds[mixed] = np.arange(len(mixed))
     for pure in (~negative, ~positive):
-        folds[by_size[pure[by_size]][: k - len(mixed)]] = np.arange(len(mixed), k)
+        smallest = by_size[pure[by_size]][: k - len(mixed)]
+        folds[smallest] = np.arange(len(mixed), k)
 
 
 def _deal_shards(table: Table, column: str, k: int, seed: int) -> tuple[Table, np.ndarray]:
@@ -249,7 +286,8 @@ def _deal_shards(table: Table, column: str, k: int, seed: int) -> tuple[Table, n
         warn(f"{len(left):,} rows are in no shard ('{column}' is -1) and are left out: {some(left)}.")
     # The reference notebook's split: scikit-learn's KFold(k, shuffle=True, random_state=seed).
     fold_of = np.empty(len(numbers), "int64")
-    for fold, chosen in enumerate(np.array_split(np.random.RandomState(seed).permutation(len(numbers)), k)):
+    shuffled = np.random.RandomState(seed).permutation(len(numbers))
+    for fold, chosen in enumerate(np.array_split(shuffled, k)):
         fold_of[chosen] = fold
     return take(table, used), fold_of[positions]
 
@@ -276,7 +314,8 @@ def deal(counts: np.ndarray, k: int, seed: int) -> np.ndarray:
             held[fold, kind] += 1
             totals[fold] += kinds[kind]
     for _ in range(_ROUNDS):
-        if not sum(_exchange(held, kinds, a, b, rng) for a, b in combinations(range(k), 2)):
+        improved = [_exchange(held, kinds, a, b, rng) for a, b in combinations(range(k), 2)]
+        if not any(improved):
             break
 
     folds = np.empty(len(counts), "int64")
@@ -291,7 +330,9 @@ def _exchange(held: np.ndarray, kinds: np.ndarray, a: int, b: int, rng: np.rando
     nothing = np.zeros((1, kinds.shape[1]))
     give, get = (np.vstack([kinds[offer], nothing]) for offer in offers)
     gap = (held[b] - held[a]) @ kinds
-    change = ((give + gap) * give).sum(axis=1)[:, None] + ((get - gap) * get).sum(axis=1) - 2 * give @ get.T
+    of_giving = ((give + gap) * give).sum(axis=1)
+    of_getting = ((get - gap) * get).sum(axis=1)
+    change = of_giving[:, None] + of_getting - 2 * give @ get.T
     # Rounded, so that the last bits of another machine's arithmetic do not break ties differently.
     best = np.unravel_index(np.argmin(change.round(10)), change.shape)
     if change[best] > -1e-9:

@@ -19,9 +19,11 @@ _EXTENSION = re.compile(r"\.(jpe?g|png|tiff?|webp|bmp|dcm|dicom)$", re.IGNORECAS
 
 @cache
 def _image_extensions() -> frozenset[str]:
-    others = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF", "IPTC")  # Pillow knows them, but draws none.
-    pillows = Image.registered_extensions().items()
-    known = {extension for extension, format in pillows if format in Image.OPEN and format not in others}
+    not_drawn = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF", "IPTC")  # Pillow knows them, but draws none.
+    registered = Image.registered_extensions().items()
+    known = {
+        extension for extension, format in registered if format in Image.OPEN and format not in not_drawn
+    }
     return frozenset({*known, ".mpo", ".dcm", ".dicom", ".npy"})
 
 
@@ -31,7 +33,8 @@ def has_image_extension(name: str) -> bool:
 
 def image_stem(name: str) -> str:
     """A file's name or path without the extension of any image format."""
-    return unicodedata.normalize("NFC", os.path.splitext(name)[0] if has_image_extension(name) else name)
+    stem = os.path.splitext(name)[0] if has_image_extension(name) else name
+    return unicodedata.normalize("NFC", stem)
 
 
 def bare_id(name: str) -> str:
@@ -56,25 +59,32 @@ def list_folder(folder: Path, within: str = "") -> tuple[list[str], list[str]]:
         for entry in entries:
             if not entry.name.startswith((".", "__MACOSX")):
                 name = f"{within}/{entry.name}" if within else entry.name
-                (folders if entry.is_dir() else files).append(name)
+                if entry.is_dir():
+                    folders.append(name)
+                else:
+                    files.append(name)
     return files, folders
 
 
 def walk_down(folder: Path, subfolders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
-    """Level by level, the files under these subfolders, and apart from them those that must not count.
+    """Yield two lists for each level under these subfolders: its files, and the copies that must not count.
 
-    A folder that repeats a name from a level above holds masks or thumbnails, and is not the images.
+    A folder that repeats an image's name from a level above holds copies, such as masks or thumbnails.
     """
     above: set[str] = set()
     count = 0
     for _ in range(limits.MAX_FOLDER_DEPTH):
-        files, copies, deeper, stems = [], [], [], set()
+        files: list[str] = []
+        copies: list[str] = []
+        deeper: list[str] = []
+        stems: set[str] = set()
         for subfolder in sorted(subfolders):
             real = (folder / subfolder).resolve()
             if folder.resolve().is_relative_to(real) or not os.access(real, os.R_OK):
                 continue
             listed, within = list_folder(folder, subfolder)
-            if (count := count + len(listed) + len(within)) > limits.MAX_ROWS:
+            count += len(listed) + len(within)
+            if count > limits.MAX_ROWS:
                 raise KitError(f"'{folder}' holds more than {limits.MAX_ROWS:,} files. Pass a subfolder.")
             own = {image_stem(file.rpartition("/")[2]) for file in listed if has_image_extension(file)}
             if above.isdisjoint(own):
@@ -83,10 +93,11 @@ def walk_down(folder: Path, subfolders: list[str]) -> Iterator[tuple[list[str], 
             else:
                 copies += listed
             # A link to a folder above would lead round and round.
-            deeper += [one for one in within if not real.is_relative_to((folder / one).resolve())]
+            deeper += [child for child in within if not real.is_relative_to((folder / child).resolve())]
         yield files, copies
-        if not (subfolders := deeper):
+        if not deeper:
             return
+        subfolders = deeper
         above |= stems
     raise KitError(
         f"'{folder}' has folders more than {limits.MAX_FOLDER_DEPTH} deep, such as '{subfolders[0]}'. Pass a "

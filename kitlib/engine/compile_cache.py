@@ -6,6 +6,7 @@ settings that matter.
 
 import hashlib
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,9 @@ from jax.experimental.compilation_cache import compilation_cache
 from kitlib.hardware.devices import Hardware
 from kitlib.store.fold import remove
 
-_IN_MEMORY, _ON_DISK = 4, 8
+_IN_MEMORY = 4
+_ON_DISK = 8
+_CALLBACK = re.compile(r"python_\w*callback|host_transfer")  # A CPU's or a GPU's, and a TPU's.
 _compiled: OrderedDict[object, jax.stages.Compiled] = OrderedDict()
 
 
@@ -26,7 +29,7 @@ def compile_once(lowered: jax.stages.Lowered, hardware: Hardware) -> jax.stages.
     shapes = tuple(jax.tree.leaves(lowered.in_avals))  # The text lacks the arguments that go unused.
     key = (hashlib.sha256(text.encode()).digest(), shapes, lowered.in_tree, lowered.out_tree, hardware)
     compiled = _compiled.pop(key, None) or lowered.compile()
-    if "python_cpu_callback" not in text and "host_transfer" not in text:  # The text does not say which one.
+    if not _CALLBACK.search(text):  # The text does not say which function it calls.
         _compiled[key] = compiled
     while len(_compiled) > _IN_MEMORY:
         _compiled.popitem(last=False)
@@ -74,7 +77,7 @@ def _prune(folder: Path) -> None:
     """Drop the oldest entries, and any that is not whole: JAX would fail to read it, and never replace it."""
     with suppress(OSError):  # Another run may be doing the same.
         entries = list(folder.glob("jit_*-cache"))
-        entries.sort(key=lambda one: ("_step" in one.name, one.stat().st_mtime))
+        entries.sort(key=lambda entry: ("_step" in entry.name, entry.stat().st_mtime))
         for age, entry in enumerate(reversed(entries)):
             size = _size_file(entry)
             whole = size.exists() and size.read_bytes() == str(entry.stat().st_size).encode()

@@ -1,7 +1,6 @@
 """Predicting new images with a stored run, or embedding them with a frozen backbone, on any hardware."""
 
 import io
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,22 +9,22 @@ from pathlib import Path
 import jax
 import keras
 import numpy as np
+from scipy.special import expit
 
 from kitlib._arguments import check_choice
 from kitlib.config.blueprint import Blueprint
 from kitlib.config.config import Config, precision_on, source_shape, views_of
-from kitlib.data.tables.table import Table, case_numbers, take
+from kitlib.data.tables.table import Table
 from kitlib.engine.prediction import Member, Predictor
 from kitlib.engine.step import PredictionStep
-from kitlib.hardware.batch import global_batch
-from kitlib.hardware.devices import KERAS_POLICIES, current
+from kitlib.hardware.devices import KERAS_POLICIES, current, precisions_of
 from kitlib.hardware.hosts import on_leader
 from kitlib.hardware.memory import explaining_memory
 from kitlib.hardware.mesh import Placement
 from kitlib.inputs.example_index import NO_IMAGE, index_of
 from kitlib.inputs.metadata import Encoder
 from kitlib.inputs.pipeline import own_part
-from kitlib.inputs.readers import Chosen, Images, Pixels
+from kitlib.inputs.readers import Images, Pixels
 from kitlib.inputs.targets import Scale, predictions_of
 from kitlib.models.backbones import backbone_of
 from kitlib.models.layers import building
@@ -34,8 +33,6 @@ from kitlib.store.fold import Trained
 from kitlib.store.folder import RunFolder
 from kitlib.store.manifest import Manifest
 from kitlib.tasks.kinds import Regression
-
-_TIMED_BATCHES = 4
 
 
 def origin_of(model: keras.Model) -> tuple[Blueprint, Encoder] | None:
@@ -46,29 +43,35 @@ def origin_of(model: keras.Model) -> tuple[Blueprint, Encoder] | None:
 
 class Inference:
     def __init__(self, folder: RunFolder, manifest: Manifest, results: Mapping[int, Trained]) -> None:
-        self._stored, self._manifest, self._results = folder.folds(manifest), manifest, results
+        self._stored = folder.folds(manifest)
+        self._manifest = manifest
+        self._results = results
         self._config = manifest.config
         self._steps: dict[object, tuple[Network, PredictionStep]] = {}
 
     @explaining_memory("Prediction")
     def model(self, fold: int, precision: str | None) -> keras.Model:
-        network = self._load(Network(self._manifest, _precision(precision), on_host=False), fold)
+        network = self._load(Network(self._manifest, self._precision(precision), on_host=False), fold)
         model = network.predictions(**asdict(self._results[fold].scale))
         origin = self._manifest, self._results[fold].encoder
         model._kitlib_origin = lambda: origin  # Keras would track a tuple's contents.
         return model
 
     @explaining_memory("Prediction")
-    def predict(
-        self, table: Table, source: Images, folds: list[int], tta: int | None, precision: str | None = None
-    ) -> np.ndarray:
-        """[fold, row, output], with all the classes that were learnt."""
+    def predictor(
+        self, table: Table, folds: list[int], tta: int | None, precision: str | None
+    ) -> Callable[[Images], np.ndarray]:
+        """A function from the table's images to [fold, row, output], for every class that was learnt."""
         step, members = self._prepare(table, folds, precision)
-        task = replace(self._manifest.task, positive_class=None)
-        outputs = self._predictor(step, table, source, tta).predict(
-            members, partial(predictions_of, task, Scale())
-        )
-        return np.stack([self._results[fold].scale.undo(outputs[place]) for place, fold in enumerate(folds)])
+        activate = partial(predictions_of, replace(self._manifest.task, positive_class=None), Scale())
+        scales = [self._results[fold].scale for fold in folds]
+
+        @explaining_memory("Prediction")
+        def predict(source: Images) -> np.ndarray:
+            by_fold = self._predictor(step, table, source, tta).predict(members, activate)
+            return np.stack([scale.undo(outputs) for scale, outputs in zip(scales, by_fold, strict=True)])
+
+        return predict
 
     @explaining_memory("Prediction")
     def attention(self, table: Table, source: Images, fold: int) -> np.ndarray:
@@ -77,26 +80,9 @@ class Inference:
         return self._predictor(step, table, source, 1).predict(members)[0, :, -1]
 
     @explaining_memory("Prediction")
-    def estimate_seconds(
-        self, table: Table, source: Images, rows: int, folds: list[int], tta: int | None
-    ) -> float:
-        began = time.perf_counter()
-        batch = global_batch(self._config.batch_size, current().replicas) * self._manifest.width
-        # A stub of three images is repeated to fill whole batches, each time as other cases.
-        rounds, places = np.divmod(np.arange(_TIMED_BATCHES * batch), len(table))
-        sample = take(table, places)
-        if table.case:
-            sample.frame[table.case] = rounds * len(table) + case_numbers(table)[0][places]
-        step, members = self._prepare(sample, folds, None)
-        self._predictor(step, take(sample, np.arange(1)), source, 1).predict(members[:1])
-        ready = time.perf_counter()
-        self._predictor(step, sample, Chosen(source, places), tta).predict(members)
-        return ready - began + (time.perf_counter() - ready) / _TIMED_BATCHES * -(-rows // batch)
-
-    @explaining_memory("Prediction")
     def embed(self, table: Table, source: Images, fold: int) -> np.ndarray:
-        model = self._load(Network(self._manifest, _precision(None)), fold).features()
-        step = PredictionStep(model, self._config, Placement(current()), {}, _precision(None))
+        network = self._load(Network(self._manifest, self._precision(None)), fold)
+        step = PredictionStep.of(network, Placement(current()), features=True)
         member: Member = step.place(step.weights()), {}
         return self._predictor(step, table, source, 1).predict([member])[0].astype(np.float32)
 
@@ -105,9 +91,13 @@ class Inference:
         self, table: Table, images: np.ndarray, fold: int
     ) -> dict[int, tuple[np.ndarray, int, float]]:
         """For each row: where its highest output gets its evidence, that output's column, and its value."""
-        task, result, slots = self._manifest.task, self._results[fold], self._manifest.slots
-        metadata, index = result.encoder.encode(table.frame), index_of(self._config, {"it": table}, slots)
-        examples, found = index.examples(np.arange(len(table))), {}
+        task = self._manifest.task
+        slots = self._manifest.slots
+        result = self._results[fold]
+        metadata = result.encoder.encode(table.frame)
+        index = index_of(self._config, {"it": table}, slots)
+        examples = index.examples(np.arange(len(table)))
+        found = {}
         with building("float32", self._config.seed):
             network = self._load(Network(self._manifest, "float32"), fold)
             for some in examples[:, None] if self._config.fuse else [examples]:  # A bag can be large.
@@ -123,11 +113,26 @@ class Inference:
                 for place, row in enumerate(rows.ravel().tolist()):
                     own = pred[place // rows.shape[1]]
                     found[row] = evidence[place].clip(min=0), int(own.argmax()), float(own.max())
-        return {row: one for row, one in found.items() if row != NO_IMAGE}
+        return {row: explained for row, explained in found.items() if row != NO_IMAGE}
+
+    @explaining_memory("Prediction")
+    def masks(self, table: Table, source: Images, fold: int) -> np.ndarray:
+        """[row, height, width]: how much of each place of the last feature map the object seems to cover."""
+        network = self._load(Network(self._manifest, self._precision(None)), fold)
+        model = network.masks()
+        step = PredictionStep(model, self._config, Placement(current()), {}, network.precision)
+        member: Member = step.place(step.weights()), {}
+        logits = self._predictor(step, table, source, 1).predict([member])[0]
+        return expit(logits).reshape(len(table), *model.output.shape[1:3]).astype(np.float32)
 
     def export(self, fold: int, path: Path) -> None:
         network = self._load(Network(self._manifest, "float32"), fold)
         on_leader(lambda: network.export(path))
+
+    def _precision(self, asked: str | None) -> str:
+        check_choice("precision", asked, (None, *KERAS_POLICIES))
+        trained_in = self._manifest.precision
+        return asked or (trained_in if trained_in in precisions_of(current()) else "float32")
 
     def _predictor(self, step: PredictionStep, table: Table, source: Images, tta: int | None) -> Predictor:
         pixels = Pixels(source, source_shape(self._config))
@@ -141,10 +146,11 @@ class Inference:
         self, table: Table, folds: list[int], precision: str | None
     ) -> tuple[PredictionStep, list[Member]]:
         metadata = [self._results[fold].encoder.encode(table.frame) for fold in folds]
-        blueprint, key = self._manifest, (current(), _precision(precision))
+        precision = self._precision(precision)
+        key = (current(), precision)
         if key not in self._steps:
-            network = Network(blueprint, key[1])
-            self._steps[key] = network, PredictionStep.of(network, Placement(current()), key[1])
+            network = Network(self._manifest, precision)
+            self._steps[key] = network, PredictionStep.of(network, Placement(current()))
         network, step = self._steps[key]
         members: list[Member] = []
         for fold, encoded in zip(folds, metadata, strict=True):
@@ -156,9 +162,11 @@ class Inference:
 class Embedder:
     """A backbone that is never trained."""
 
+    @explaining_memory("Embedding")
     def __init__(self, config: Config, architecture: str | None = None, stored: Path | None = None) -> None:
         """With the pretrained weights, or else those that `weights_file` gave."""
-        self.config, self.precision = config, precision_on(config, current())
+        self.config = config
+        self.precision = precision_on(config, current())
         family = backbone_of(config, architecture)
         self.architecture = family.architecture
         network = Network(Blueprint(config, Regression(("unused",)), {}, self.architecture), self.precision)
@@ -168,7 +176,7 @@ class Embedder:
         else:
             with np.load(stored, allow_pickle=False) as arrays:
                 network.backbone.set_weights(list(arrays.values()))
-        self._step = PredictionStep(network.features(), config, Placement(current()), {}, self.precision)
+        self._step = PredictionStep.of(network, Placement(current()), features=True)
         self._weights = self._step.place(self._step.weights())
 
     def weights_file(self) -> bytes:
@@ -180,9 +188,11 @@ class Embedder:
         """Raises what only running the network shows, without compiling it."""
         self._step.lower()
 
+    @explaining_memory("Embedding")
     def compile(self) -> None:
         _ = self._step.compiled
 
+    @explaining_memory("Embedding")
     def features(
         self, table: Table, source: Images, views: int, done: Callable[[float], object]
     ) -> np.ndarray:
@@ -192,8 +202,3 @@ class Embedder:
         share = len(table) / predictor.calls
         found = predictor.predict([(self._weights, {})], on_call=lambda calls: done(calls * share))
         return found[0].astype(np.float32)
-
-
-def _precision(precision: str | None) -> str:
-    check_choice("precision", precision, (None, *KERAS_POLICIES))
-    return precision or current().precision

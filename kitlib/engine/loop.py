@@ -8,9 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,16 +18,17 @@ from kitlib._display import progress
 from kitlib._errors import KitError
 from kitlib.config import schedule
 from kitlib.config.config import shape_of
-from kitlib.config.footprint import GIB, size_of
+from kitlib.config.footprint import size_of
 from kitlib.data.records.records import Records
 from kitlib.engine.evaluation import Evaluator
 from kitlib.engine.prediction import IN_FLIGHT
-from kitlib.engine.reporting import Reporter, diverged
+from kitlib.engine.reporting import Reporter, diverged, overflowed
 from kitlib.engine.start import StartingWeights
-from kitlib.engine.step import State, TrainingStep, Weights, changing, evaluated, kept, with_frozen
+from kitlib.engine.state import TrainState, Weights
+from kitlib.engine.step import TrainingStep
 from kitlib.hardware.clock import CHECKED_EVERY, Budget
 from kitlib.hardware.hosts import is_leader, say
-from kitlib.hardware.memory import device_memory
+from kitlib.hardware.memory import GIB, device_memory
 from kitlib.hardware.mesh import to_host
 from kitlib.inputs.batches import TrainingBatches
 from kitlib.inputs.examples import Examples, fold_name
@@ -39,31 +39,34 @@ from kitlib.inputs.readers import record_pixels
 from kitlib.store.fold import Checkpoint, FoldFolder, Trained
 from kitlib.store.saver import Saver
 
+_Tree = TypeVar("_Tree")
+_MOST_OVERFLOWS = 16  # Losses in a row that are not finite, in float16.
 
-@dataclass(frozen=True)
+
+@dataclass
 class Progress:
     """All that a fold needs to go on, on the host."""
 
     history: list[dict[str, Any]]
-    state: State
+    state: TrainState
     best: Weights | None = None
 
-    def save(self, stored: FoldFolder) -> None:
-        parts = changing(self.state), self.best, self.state.get("frozen")
-        stored.save_checkpoint(Checkpoint(self.history, *map(jax.tree.leaves, parts)))
+    def checkpoint(self) -> Checkpoint:
+        changing = jax.tree.leaves(self.state.without_frozen())
+        return Checkpoint(self.history, changing, jax.tree.leaves(self.best), self.state.frozen)
 
-    def restored(self, saved: Checkpoint) -> "Progress":
-        def like(tree: Any, leaves: Sequence[np.ndarray]) -> Any:
-            if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in jax.tree.leaves(tree)]:
-                raise KitError(
-                    "The checkpoint does not fit this model. Pass the functions that it began with."
-                )
-            return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    def restore(self, saved: Checkpoint) -> None:
+        changing = _shaped_like(self.state.without_frozen(), saved.state)
+        frozen = _shaped_like(self.state.frozen, saved.frozen)
+        self.history = saved.history
+        self.state = replace(changing, frozen=frozen)
+        self.best = _shaped_like(changing.weights, saved.best) if saved.best else None
 
-        state = like(changing(self.state), saved.state)
-        if "frozen" in self.state:
-            state["frozen"] = like(self.state["frozen"], saved.frozen)
-        return Progress(saved.history, state, like(state["weights"], saved.best) if saved.best else None)
+
+def _shaped_like(tree: _Tree, leaves: Sequence[np.ndarray]) -> _Tree:
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in jax.tree.leaves(tree)]:
+        raise KitError("The checkpoint does not fit this model. Pass the functions that it began with.")
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 @dataclass
@@ -80,12 +83,15 @@ class Loop:
     trace: Path | None
 
     def __post_init__(self) -> None:
-        self.config, self.higher = self.step.config, self.examples.metric.higher_is_better
-        self.pixels = record_pixels([*self.examples.records, *filter(None, [self.test])], self.config)
+        self.config = self.step.config
+        self.higher = self.examples.metric.higher_is_better
+        sets = [*self.examples.records, self.test] if self.test else self.examples.records
+        self.pixels = record_pixels(sets, self.config)
         self.evaluator = Evaluator(self.step, self.examples, self.test, self.pixels, self.budget)
 
     def run(self, folds: list[int]) -> None:
-        hardware, read = self.step.placement.hardware, self.saver.read
+        hardware = self.step.placement.hardware
+        read = self.saver.read
         plans = {fold: TrainingBatches(self.config, self.examples, fold, hardware.replicas) for fold in folds}
         check_room(self.step.prediction.batch // hardware.hosts, shape_of(self.config))
         self._check_size(sum(not read(fold, lambda stored: stored.trained) for fold in folds))
@@ -101,48 +107,57 @@ class Loop:
             self.saver.save(fold, partial(FoldFolder.save_predictions, predictions=predictions))
 
     def train_fold(self, batches: TrainingBatches) -> tuple[Trained, Weights]:
-        config, step, fold = self.config, self.step, batches.fold
+        config = self.config
+        step = self.step
         self.reporter.fold(batches)
         self.budget.require()
         so_far, encoder = self._restored(batches)
 
         # To the fold's end, so that the next epoch's batches are ready when a validation ends.
         steps = range(len(so_far.history) * batches.steps, config.epochs * batches.steps)
-        metadata, own = encoder.encode(self.examples.metadata), step.placement.own_rows(batches.size)
-        on_host = training_batches(batches, self.pixels, metadata, own, steps)
+        metadata = encoder.encode(self.examples.metadata)
+        own_rows = step.placement.own_rows(batches.size)
+        on_host = training_batches(batches, self.pixels, metadata, own_rows, steps)
         feeder = Feeder(step.placement.split(batch) for batch in on_host)
         with feeder, ThreadPoolExecutor(1) as copier:
             step.compile(self.saver.folder.compiled, meanwhile=partial(decode_ahead, self.pixels))
             state = step.prediction.place(so_far.state)
             while not schedule.is_over(config, so_far.history, self.higher):
                 state, row = self._run_epoch(batches, state, feeder, so_far.history)
-                so_far = replace(so_far, state={**so_far.state, **dict.fromkeys(changing(state))})
-                copying = self._copy_to_host(changing(state), copier)  # While the devices validate.
+                so_far.state = so_far.state.only_frozen()  # The last copy goes before the next is made.
+                copying = self._copy_to_host(state.without_frozen(), copier)  # While the devices validate.
                 if batches.validation_calls(len(so_far.history)):
-                    row |= self.evaluator.validate(evaluated(state), encoder, batches)
-                so_far = Progress([*so_far.history, row], so_far.state | copying.result(), so_far.best)
+                    row |= self.evaluator.validate(state.evaluated(), encoder, batches)
+                so_far.state = replace(copying.result(), frozen=so_far.state.frozen)
                 del copying  # Or it would hold this copy while the next is made.
-                is_best = schedule.best_epoch(config, so_far.history, self.higher) == row["epoch"]
-                if config.best_epoch and is_best:
-                    so_far = replace(so_far, best=kept(so_far.state))
-                self.saver.save(fold, so_far.save, checkpoint=True)
-                self.reporter.epoch(row, config.epochs, self.examples.metric.name)
+                self._finish_epoch(batches.fold, so_far, row)
 
-        epoch = config.best_epoch and schedule.best_epoch(config, so_far.history, self.higher)
-        result = Trained(so_far.history, epoch or len(so_far.history), encoder, batches.scale)
-        weights = with_frozen(so_far.best or kept(so_far.state), so_far.state)
+        best_epoch = config.best_epoch and schedule.best_epoch(config, so_far.history, self.higher)
+        result = Trained(so_far.history, best_epoch or len(so_far.history), encoder, batches.scale)
+        weights = so_far.state.whole(so_far.best or so_far.state.kept)
         arrays = step.stored_weights(weights)
-        self.saver.save(fold, partial(FoldFolder.save_trained, result=result, weights=arrays))
+        self.saver.save(batches.fold, partial(FoldFolder.save_trained, result=result, weights=arrays))
         return result, weights
+
+    def _finish_epoch(self, fold: int, so_far: Progress, row: dict[str, Any]) -> None:
+        config = self.config
+        so_far.history = [*so_far.history, row]  # A new list, since the saver may still be writing the last.
+        if config.best_epoch and schedule.best_epoch(config, so_far.history, self.higher) == row["epoch"]:
+            so_far.best = so_far.state.kept
+        checkpoint = so_far.checkpoint()
+        self.saver.save(fold, lambda stored: stored.save_checkpoint(checkpoint), checkpoint=True)
+        self.reporter.epoch(row, config.epochs, self.examples.metric.name)
 
     def _check_size(self, folds_left: int) -> None:
         """Refuse a state that the devices or the disks cannot hold."""
-        hardware, state = self.step.placement.hardware, self.step.state_shapes()
+        hardware = self.step.placement.hardware
         footprint = self.step.footprint(hardware.replicas * hardware.cores_per_replica)
         if folds_left and (limit := device_memory()) and (objection := footprint.objection(limit)):
             raise KitError(f"The model does not fit. {objection}")
-        checkpoint = size_of(jax.tree.leaves([changing(state), self.config.best_epoch * [kept(state)]]))
-        lasting = folds_left * size_of(footprint.weights) + size_of(jax.tree.leaves(state.get("frozen")))
+        state = self.step.state_shapes()
+        best = state.kept if self.config.best_epoch else None
+        checkpoint = size_of(jax.tree.leaves([state.without_frozen(), best]))
+        lasting = folds_left * size_of(footprint.weights) + size_of(state.frozen)
         self.is_large = self.config.shard or checkpoint > GIB
         if folds_left:
             self.saver.find_room(checkpoint, lasting)
@@ -151,12 +166,12 @@ class Loop:
         first_weights, encoder = self.start.of_fold(self.step, batches.fold, batches.training_rows)
         so_far = Progress([], self.step.initial_state(batches.fold, first_weights, batches.steps))
         if checkpoint := self.saver.read(batches.fold, FoldFolder.load_checkpoint):
-            so_far = so_far.restored(checkpoint)
+            so_far.restore(checkpoint)
             say(f"Resuming after epoch {len(so_far.history)}.")
             self.budget.recall_step(so_far.history[-1]["seconds"] / batches.steps)
         return so_far, encoder
 
-    def _copy_to_host(self, state: State, copier: ThreadPoolExecutor) -> Future[State]:
+    def _copy_to_host(self, state: TrainState, copier: ThreadPoolExecutor) -> Future[TrainState]:
         """A large state waits until the one before it is written and gone. Keras holds another copy."""
         if self.is_large:
             self.saver.wait()
@@ -166,10 +181,11 @@ class Loop:
         return copying
 
     def _run_epoch(
-        self, batches: TrainingBatches, state: State, feeder: Feeder, history: schedule.History
-    ) -> tuple[State, dict[str, Any]]:
+        self, batches: TrainingBatches, state: TrainState, feeder: Feeder, history: schedule.History
+    ) -> tuple[TrainState, dict[str, Any]]:
         """The new state and the epoch's row of the history."""
-        epoch, calls = len(history), batches.validation_calls(len(history))
+        epoch = len(history)
+        calls = batches.validation_calls(epoch)
         self.budget.require(batches.steps, calls)
         rates = schedule.epoch_rates(self.config, batches.size, batches.steps, epoch, history, self.higher)
         title = f"{fold_name(batches.fold)}, epoch {epoch + 1}"
@@ -183,13 +199,13 @@ class Loop:
 
 def train_epoch(
     step: TrainingStep,
-    state: State,
+    state: TrainState,
     feeder: Feeder,
     rates: Sequence[float],
     title: str,
     on_timing: Callable[[float, int], None],
     trace: Path | None = None,
-) -> tuple[State, dict[str, float]]:
+) -> tuple[TrainState, dict[str, float]]:
     """Take a step for each rate. `on_timing` hears the seconds per step and the steps left, now and then.
 
     The first steps are profiled into `trace`, if it is given.
@@ -197,19 +213,23 @@ def train_epoch(
     compiled = step.compiled
     pending: deque[jax.Array] = deque()
     losses: list[float] = []
+    scale_before = to_host(state.loss_scale)
 
     def collect(keep: int) -> None:
         while len(pending) > keep:
             losses.append(float(pending.popleft().addressable_data(0)))
-            if not math.isfinite(losses[-1]):
+            if scale_before is None and not math.isfinite(losses[-1]):
                 raise diverged(f"The loss became {losses[-1]} at step {len(losses)} of {title}")
+            if len(losses) >= _MOST_OVERFLOWS and not any(map(math.isfinite, losses[-_MOST_OVERFLOWS:])):
+                raise overflowed(title)
 
     bar = progress(title, len(rates), "steps", shown=is_leader())
     with bar, ExitStack() as tracing:
         batch = feeder.next()  # Before the clock starts: a new pipeline needs a moment to fill.
         if trace is not None:
             tracing.enter_context(jax.profiler.trace(trace))
-        began, starved = time.perf_counter(), feeder.starved_seconds
+        began = time.perf_counter()
+        starved = feeder.starved_seconds
         for number, rate in enumerate(rates, 1):
             state, loss = compiled(state, batch, step.placement.place(np.array(rate, np.float32)))
             pending.append(loss)
@@ -222,12 +242,20 @@ def train_epoch(
                 batch = feeder.next(devices_idle=loss.is_ready)
         collect(keep=0)
     seconds = time.perf_counter() - began
-    count, rate = to_host(itemgetter(step.updater.count_index, step.updater.rate_index)(state["optimizer"]))
+    count = to_host(state.optimizer[step.updater.count_index])
+    last_rate = to_host(state.optimizer[step.updater.rate_index])
+    finite_losses = list(filter(math.isfinite, losses))
+    skipped = {}
+    if scale := to_host(state.loss_scale):
+        if scale.factor < 1 or not finite_losses:  # Below 1, the scale would lose what it is there to keep.
+            raise overflowed(title)
+        skipped["skipped_steps"] = int(scale.skipped_steps - scale_before.skipped_steps)
     return state, {
         "step": int(count),
-        "learning_rate": float(rate),
-        "loss": float(np.mean(losses)),
+        "learning_rate": float(last_rate),
+        "loss": float(np.mean(finite_losses)),
         "seconds": seconds,
         "images_per_second": len(rates) * step.prediction.batch / seconds,
         "input_wait": (feeder.starved_seconds - starved) / seconds,
+        **skipped,
     }

@@ -10,13 +10,15 @@ from kitlib.tasks.kinds import Array
 def whole_loss(heads: Sequence[Head], targets: Sequence[Mapping[str, Array]], logits: Array) -> Array:
     total = 0.0
     for head, target in zip(heads, targets, strict=True):
-        own, logits = logits[:, : head.task.outputs], logits[:, head.task.outputs :]
+        own = logits[:, : head.task.outputs]
+        logits = logits[:, head.task.outputs :]
         total += mean_loss(head, target["labels"], own, target["weights"])
     return total
 
 
 def mean_loss(head: Head, labels: Array, logits: Array, weights: Array) -> Array:
-    task, labels = head.task, head.task.smoothed(labels, head.label_smoothing)
+    task = head.task
+    labels = task.smoothed(labels, head.label_smoothing)
     if not callable(head.loss):
         return (task.losses(task.loss_named(head.loss), labels, logits, head.focal_gamma) * weights).mean()
     with calling("loss"):

@@ -1,1 +1,1 @@
-"""From frozen features to an entry: `embed`, `probe` and `baseline`."""
+"""`baseline`: from records to the best entry that the time allows."""

@@ -2,27 +2,27 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
-from kitlib._errors import KitError
+from kitlib._errors import KitError, setting
 from kitlib.config.config import Config
 from kitlib.data.records.records import Records, stored_images
 from kitlib.data.tables.table import FOLD
 from kitlib.entry import choices
 from kitlib.entry.combining import Entry, finished, helps, joined, of_probes, scored
-from kitlib.entry.frozen import TooLittleTime
 from kitlib.entry.journal import FINE_TUNED, Journal, name_of
-from kitlib.entry.loading import load_blend
-from kitlib.entry.probing import Probe, probe
 from kitlib.hardware import machine
 from kitlib.hardware.clock import duration
 from kitlib.hardware.hosts import say
 from kitlib.inputs.examples import Examples
+from kitlib.members.base import Member
+from kitlib.members.combining.caveats import with_caveats
+from kitlib.members.saving import kind_in
 from kitlib.runs.cross_validation import cross_validate
 from kitlib.runs.duration import length_within
+from kitlib.runs.loading import load_blend
+from kitlib.runs.probing.frozen import TooLittleTime
+from kitlib.runs.probing.probe import Probe, probe
 from kitlib.runs.run import Run
-from kitlib.scoring.combining.saving import kind_in
-from kitlib.scoring.members import has_score
 from kitlib.tasks.metrics import Metric
 
 _FIRST_SHARE = 0.75  # Of the time left, for the first features. The rest is for a fit that is not yet timed.
@@ -37,10 +37,10 @@ class Stages:
     deadline: float
     probes: list[Probe] = field(default_factory=list)
     run: Run | None = None
-    entry: Any = None
-    _of_probes: dict[int, tuple[Entry, Entry]] = field(
-        default_factory=dict
-    )  # By their number: uncut, and cut.
+    entry: Member | None = None
+    caveats: list[str] = field(default_factory=list)  # For the entry to carry.
+    # By the number of probes: their entry before and after its thresholds.
+    _of_probes: dict[int, tuple[Entry, Entry]] = field(default_factory=dict)
     _refused: list[Config] = field(default_factory=list)
     _closing: float = 0.0  # The seconds that a stage needs after its images: a fit, a blend and their files.
 
@@ -52,9 +52,10 @@ class Stages:
         """What an earlier call finished."""
         for config in self.journal.finished:
             folder = self.journal.out / name_of(config)
-            found: Any = load_blend(folder) if kind_in(folder) else None
+            found = load_blend(folder) if kind_in(folder) else None
             # An edited recipe.py leaves another probe there, and a metric's function is not stored.
-            if found is None or found.config != config or isinstance(config.metric, Metric):
+            is_as_left = isinstance(found, Probe) and found.config == config and self.journal.is_own(found)
+            if not isinstance(found, Probe) or not is_as_left or isinstance(config.metric, Metric):
                 found = probe(config, self.train, self.test, folder)
             say(f"{found.name}: {scored(found)}, from an earlier call.")
             self.probes.append(found)
@@ -75,7 +76,7 @@ class Stages:
 
     def next_probe(self, options: list[Config], share: float = 1) -> bool:
         """The one that a kill cut short, or else the first that fits into this share of the time left."""
-        begun = [one for one in self.journal.begun if one in options]
+        begun = [config for config in self.journal.begun if config in options]
         for config in [*begun, *options]:
             fits = config in begun or choices.projected(self.probes[-1], config) <= share * self.left
             if fits and config not in self._refused:
@@ -89,23 +90,25 @@ class Stages:
         return False
 
     def fine_tune(self) -> bool:
-        began, journal = time.monotonic(), self.journal
+        began = time.monotonic()
+        journal = self.journal
         try:
             if self.run or not (journal.tuning or self._plan_tuning()):
                 return False
-            start = next(one for one in self.probes if one.name == journal.tuning["start"])
+            start = next(made for made in self.probes if made.name == journal.tuning["start"])
             config = choices.tuning_config(start, **journal.tuning["length"])
             hours = max(machine.seconds_used() + self.left, 1) / 3600
-            out, folds = journal.out / FINE_TUNED, journal.tuning["folds"]
-            run = cross_validate(config, self.train, self.test, out, folds=folds, hours=hours, overwrite=True)
+            out = journal.out / FINE_TUNED
+            folds = journal.tuning["folds"]
+            run = cross_validate(config, self.train, self.test, out, folds=folds, hours=hours)
         except KitError as error:
             say(f"Fine-tuning is left out. {error}")
             return False
-        if has_score(run):
+        if run.has_score:
             self.run = run
             journal.tune(finished=True)
             say(f"{run.name}: {scored(run)}, in {duration(time.monotonic() - began)}.")
-        elif (done := run.oof[FOLD].unique().tolist()) and len(done) < len(folds):  # The clock stopped it.
+        elif 0 < len(done := run.oof[FOLD].unique().tolist()) < len(folds):  # The clock stopped it.
             journal.tune(folds=done)
             return self.fine_tune()
         return self.run is not None
@@ -113,12 +116,16 @@ class Stages:
     def publish_the_best(self) -> None:
         """Combine what there is, and put it on disk. A run may have only some folds, so it joins last."""
         began = time.monotonic()
-        if (count := len(self.probes)) not in self._of_probes:
+        count = len(self.probes)
+        if count not in self._of_probes:
             found = of_probes(self.probes, None if self.test is None else self.test.table)
             self._of_probes[count] = found, finished(found)
         uncut, entry = self._of_probes[count]
-        if self.run and (both := joined(uncut, self.run)) is not uncut:
-            entry = tuned if helps((tuned := finished(both)).member, entry.member) else entry
+        both = joined(uncut, self.run) if self.run else uncut
+        if both is not uncut:
+            tuned = finished(both)
+            entry = tuned if helps(tuned.member, entry.member) else entry
+        entry = entry._replace(member=with_caveats(entry.member, self.caveats))
         self.entry = entry.member
         self.journal.publish(entry, self.probes)
         self._closing = 1.5 * self.probes[-1].seconds["fitting"] + 2 * (time.monotonic() - began)
@@ -126,10 +133,12 @@ class Stages:
 
     def _probe(self, config: Config, seconds: float) -> None:
         if seconds <= 0:
-            raise TooLittleTime("There is too little time for a probe. Raise `hours`.")
-        began, out = time.monotonic(), self.journal.out / name_of(config)
+            raise TooLittleTime(f"There is too little time for a probe. Raise {setting('hours')}.")
+        began = time.monotonic()
+        out = self.journal.out / name_of(config)
         self.journal.begin(config)
-        self.probes.append(found := probe(config, self.train, self.test, out, hours=seconds / 3600))
+        found = probe(config, self.train, self.test, out, hours=seconds / 3600)
+        self.probes.append(found)
         self.journal.end(finished=True)
         say(f"{found.name}: {scored(found)}, in {duration(time.monotonic() - began)}.")
 
@@ -137,9 +146,10 @@ class Stages:
         """As epochs="auto" would, but for no more than helps."""
         if not (plan := choices.what_to_tune(self.probes, len(self.test or ()), self.left)):
             return False
-        (start, folds), most = plan, choices.MOST_EPOCHS
+        start, folds = plan
         config = choices.tuning_config(start)
-        config = length_within(config, Examples(config, self.train), self.test, folds, self.left, most)
+        examples = Examples(config, self.train)
+        config = length_within(config, examples, self.test, folds, self.left, choices.MOST_EPOCHS)
         length = {"epochs": config.epochs, "epoch_size": config.epoch_size}
         self.journal.tune(start=start.name, folds=folds, length=length, finished=False)
         return True

@@ -1,5 +1,6 @@
-"""Projecting how long the work will take, and stopping in time, from what has been timed so far."""
+"""Timing work, projecting how long the rest will take, and stopping in time."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable
 
@@ -8,7 +9,27 @@ from kitlib.hardware import machine
 from kitlib.hardware.hosts import on_leader, say
 
 CHECKED_EVERY = 16  # Steps or prediction calls between looks at the clock.
+MOST_TIMED_CALLS = 200
+_LEAST_TIMED_CALLS = 7
+_TIMED_SECONDS = 3
 _SAFETY = 1.2
+
+
+def seconds_of(work: Callable[[], object], most: int = MOST_TIMED_CALLS) -> float:
+    """The median time of a call of `work`, after one call that warms it up.
+
+    It times a few calls, more if they are quick, and never more than `most`. Every host makes the same
+    number of calls, so `work` may be a step that they take together. Each gets its own median.
+    """
+    work()
+    seconds: list[float] = []
+    while len(seconds) < most:
+        if len(seconds) >= _LEAST_TIMED_CALLS and on_leader(lambda: sum(seconds) >= _TIMED_SECONDS):
+            break
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
 
 
 class OutOfTime(Exception):

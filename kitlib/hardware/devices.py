@@ -1,5 +1,6 @@
 """Finding the accelerator, and arranging its devices into replicas."""
 
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ _WHERE_TO_CHOOSE = {
     "colab": "Choose it under Runtime > Change runtime type.",
     "local": "Run on a machine that has one, or leave out `require`.",
 }
-KERAS_POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16"}
+KERAS_POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Hardware:
 
     Attributes:
         platform: "kaggle", "colab" or "local".
-        accelerator: "tpu", "gpu" or "cpu". `use_tpu` and `precision` follow from it.
+        accelerator: "tpu", "gpu" or "cpu". `use_tpu` follows from it, and `precision` is its quickest.
         replicas: REPLICAS, the number of copies of the model that share a batch.
         cores_per_replica: The devices that each image is split over.
         topology: The shape of the chips' grid.
@@ -54,7 +55,7 @@ class Hardware:
 
     @property
     def precision(self) -> str:
-        return "bfloat16" if self.use_tpu else "float32"
+        return precisions_of(self)[0]
 
     def __str__(self) -> str:
         count = len(self._devices)
@@ -131,6 +132,22 @@ def device_kind(hardware: Hardware) -> str:
     return str(hardware._devices[0].device_kind)
 
 
+def compute_capability(device: Any) -> int:
+    """The generation of an NVIDIA GPU, such as 7 for a T4. It is 0 for any other device."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def precisions_of(hardware: Hardware) -> tuple[str, ...]:
+    """Those that the devices have circuits for, with the quickest first."""
+    if hardware.use_tpu:
+        return "bfloat16", "float32"
+    capability = min(map(compute_capability, hardware._devices))
+    if capability >= 8:
+        return "bfloat16", "float16", "float32"
+    return ("float16", "float32") if capability == 7 else ("float32",)
+
+
 def current() -> Hardware:
     return _current or setup()
 
@@ -141,7 +158,8 @@ def arrange(devices: Sequence[Any], cores_per_replica: int) -> Hardware:
     hosts = len({device.process_index for device in devices})
     check_cores(cores_per_replica, len(devices) // hosts)
     ids = np.reshape([device.id for device in devices], (-1, cores_per_replica))
-    grid = zip(*(getattr(device, "coords", (index,)) for index, device in enumerate(devices)), strict=True)
+    coordinates = [getattr(device, "coords", (index,)) for index, device in enumerate(devices)]
+    grid = zip(*coordinates, strict=True)
     return Hardware(
         platform=machine.platform(),
         accelerator=devices[0].platform,
@@ -160,12 +178,15 @@ def check_cores(cores_per_replica: int, per_host: int) -> None:
 
 
 def configure_keras(hardware: Hardware) -> None:
-    """For the user's own models. The kit's steps rely on none of this, since clear_session() drops it."""
+    """Set Keras up for the user's own models.
+
+    The kit's steps rely on none of this, since clear_session() drops it.
+    """
     import keras
 
     keras.config.set_dtype_policy(KERAS_POLICIES[hardware.precision])
     distribute_keras(hardware)
-    if hardware.accelerator == "gpu":
+    if hardware.accelerator == "gpu" and importlib.util.find_spec("tensorflow"):
         tensorflow()
 
 
@@ -180,7 +201,10 @@ def distribute_keras(hardware: Hardware) -> None:
 
 def _check_keras_backend() -> None:
     prefer_jax_backend()
-    if "keras" in sys.modules and (backend := sys.modules["keras"].backend.backend()) != "jax":
+    if "keras" not in sys.modules:
+        return
+    backend = sys.modules["keras"].backend.backend()
+    if backend != "jax":
         raise KitError(
             f"Keras was already imported on the {backend} backend, and kitlib needs JAX to reach a TPU. "
             "Restart the kernel and call kit.setup() before importing keras or tensorflow, "
@@ -227,7 +251,8 @@ def _real_devices() -> list[Any]:
     except RuntimeError as error:
         if not chips:
             raise KitError(f"JAX cannot start: {error} Unset JAX_PLATFORMS, or reinstall JAX.") from error
-        devices, cause = [], str(error)
+        devices = []
+        cause = str(error)
     if chips and not any(device.platform == "tpu" for device in devices):
         raise KitError(
             f"This machine has {chips} TPU chip(s), but JAX cannot use them: {cause}. Stop any other process "

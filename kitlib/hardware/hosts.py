@@ -17,10 +17,11 @@ def join(hosts: int | str | None, host: int | None, coordinator: str | None) -> 
     """Start jax.distributed, but only when asked: on a TPU VM it can wait for the metadata server."""
     if hosts is None and host is None and coordinator is None:
         return
-    if explicit := hosts not in (None, "auto") and host is not None and bool(coordinator):
+    all_given = hosts not in (None, "auto") and host is not None and bool(coordinator)
+    if all_given:
         hosts = whole_number("hosts", hosts, 1, 4096)
         host = whole_number("host", host, 0, hosts - 1)
-    if not explicit and (hosts, host, coordinator) != ("auto", None, None):
+    elif (hosts, host, coordinator) != ("auto", None, None):
         raise KitError(
             f"hosts={hosts!r}, host={host!r} and coordinator={coordinator!r} do not describe a cluster. Pass "
             'hosts="auto" alone on a TPU pod slice, or all three, as in hosts=2, host=0, '
@@ -64,24 +65,30 @@ def on_leader(action: Callable[[], T]) -> T:
         return action()
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    message, failure = b"", None
+    message = b""
+    failure = None
     if is_leader():
         try:
             message = pickle.dumps(action())  # It only travels between this job's hosts, and is never stored.
         except BaseException as error:  # Whatever it is, the others must not wait for ever.
-            failure, message = error, _portable(error)
-    # A power of two, because each new length is a new compilation.
-    buffer = np.zeros(1 << int(broadcast_one_to_all(np.int32(len(message).bit_length()))), np.uint8)
+            failure = error
+            message = _portable(error)
+    # The length is a power of two, because each new length is a new compilation.
+    bits = int(broadcast_one_to_all(np.int32(len(message).bit_length())))
+    buffer = np.zeros(2**bits, np.uint8)
     buffer[: len(message)] = np.frombuffer(message, np.uint8)
-    result = pickle.loads(np.asarray(broadcast_one_to_all(buffer), np.uint8).tobytes())
+    received = np.asarray(broadcast_one_to_all(buffer), np.uint8)
+    result = pickle.loads(received.tobytes())
     if isinstance(result, BaseException):
         raise failure or result
     return result
 
 
 def _portable(error: BaseException) -> bytes:
+    """The error as a pickle that the other hosts can load, or else a KitError that describes it."""
     try:
-        pickle.loads(message := pickle.dumps(error))
+        message = pickle.dumps(error)
+        pickle.loads(message)
     except Exception:
         return pickle.dumps(KitError(f"The first host stopped with {error!r}. Its output has the details."))
     return message

@@ -1,5 +1,6 @@
 """Facts about this machine, read from its environment and files and never from the network."""
 
+import math
 import os
 import resource
 import sys
@@ -31,8 +32,10 @@ def tpu_chips() -> int:
     chips = 0
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError):
-            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            chips += vendor == _GOOGLE and model in _TPU_DEVICES
+            vendor = (device / "vendor").read_text().strip()
+            model = (device / "device").read_text().strip()
+            if vendor == _GOOGLE and model in _TPU_DEVICES:
+                chips += 1
     return chips
 
 
@@ -52,51 +55,61 @@ def seconds_used() -> float:
     process = "self" if platform() == "local" else "1"
     try:
         uptime = float((PROC / "uptime").read_text().split()[0])
-        started = int((PROC / process / "stat").read_text().rpartition(")")[2].split()[19])
+        after_name = (PROC / process / "stat").read_text().rpartition(")")[2]
+        started = int(after_name.split()[19])  # In clock ticks since the machine booted.
     except (OSError, ValueError, IndexError):
         return time.monotonic() - _IMPORTED_AT
     return uptime - started / os.sysconf("SC_CLK_TCK")
 
 
 def cores() -> int:
-    """Those that this process may run on, within a container's quota if there is one."""
+    """The number of cores that this process may run on, within a container's quota if there is one."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups():
         with suppress(OSError, ValueError):
             quota, period = map(int, (group / "cpu.max").read_text().split())
-            count = min(count, -(-quota // period))
+            count = min(count, math.ceil(quota / period))
     return count
 
 
 def available_memory() -> int:
     """Bytes that this process could still take, within its own limit and its containers'."""
     page = os.sysconf("SC_PAGE_SIZE")
-    available, mapped, resident = page * os.sysconf("SC_PHYS_PAGES") // 2, 0, 0
+    available = page * os.sysconf("SC_PHYS_PAGES") // 2  # A guess, for a system without /proc.
+    mapped = 0
+    resident = 0
     with suppress(OSError, IndexError, ValueError):
-        available = int((PROC / "meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-        mapped, resident = (int(pages) * page for pages in (PROC / "self/statm").read_text().split()[:2])
+        kilobytes = (PROC / "meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        available = int(kilobytes) * 1024
+        page_counts = (PROC / "self/statm").read_text().split()[:2]
+        mapped, resident = (int(pages) * page for pages in page_counts)
     for group in _control_groups():
         for limit in ("memory.max", "memory/memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 available = min(available, int((group / limit).read_text()) - resident)
-    own = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return max(0, available if own == resource.RLIM_INFINITY else min(available, own - mapped))
+    own_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if own_limit != resource.RLIM_INFINITY:
+        available = min(available, own_limit - mapped)
+    return max(0, available)
 
 
 def child_environment(**settings: str) -> dict[str, str]:
-    """For a Python that imports what this one does, and leaves the chips to it."""
+    """The environment of a child process, which imports what this one does and leaves the chips alone."""
     path = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
     return {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu", **settings}
 
 
 def how_it_ended(child: CompletedProcess[bytes]) -> str:
-    last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-3:])[-600:]
-    cause = "It was killed, most likely for this machine's memory." if child.returncode == -9 else last_words
+    if child.returncode == -9:
+        cause = "It was killed, most likely for this machine's memory."
+    else:
+        last_lines = child.stderr.decode(errors="replace").strip().splitlines()[-3:]
+        cause = " ".join(last_lines)[-600:]
     return f"ended with code {child.returncode}. {cause}"
 
 
 def _control_groups() -> list[Path]:
-    """This process's own, and those around it."""
+    """The folder of this process's control group, and those of the groups around it."""
     with suppress(OSError, IndexError):
         own = Path((PROC / "self/cgroup").read_text().split("0::/")[1].strip())
         return [CGROUP / group for group in (own, *own.parents)]

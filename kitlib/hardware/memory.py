@@ -3,12 +3,18 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kitlib._errors import KitError
 
+if TYPE_CHECKING:
+    import jax
+
+GIB = 2**30
+HEADROOM = 0.9  # The share of a device that a step may plan on. Waiting batches and gaps take the rest.
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 # JAX raises these as a RuntimeError or, once a step has run, as a ValueError.
 _ON_A_DEVICE = re.compile("RESOURCE_EXHAUSTED|Out of memory allocating")
 # In the words of the system, C++, TensorFlow, OpenCV and PyTorch.
@@ -18,31 +24,74 @@ _REMEDIES = {
     "setup(cores_per_replica=2). kit.preflight finds a size that fits, without a TPU.",
     "Prediction": "Take fewer folds or images at a time, or a smaller batch: "
     "kit.predict(run.model(fold), records, run.config.replace(batch_size=8, micro_batch_size=None)).",
+    "Embedding": "Lower batch_size or size, or restart Python to free what earlier work holds.",
 }
 
 
 def axis_to_split(array: Any, devices: int) -> int | None:
-    """The whole rule of sharding: the longest axis that the devices divide. Counts and seeds stay whole."""
+    """The axis along which an array is sharded: the longest that the devices divide evenly.
+
+    None means that it stays whole on every device, as counts and seeds do.
+    """
     even = [axis for axis, length in enumerate(array.shape) if length % devices == 0]
     is_real = np.issubdtype(array.dtype, np.floating)
-    return max(even, key=lambda axis: array.shape[axis]) if even and is_real and devices > 1 else None
+    if even and is_real and devices > 1:
+        return max(even, key=lambda axis: array.shape[axis])
+    return None
 
 
 def device_memory() -> int | None:
     """The bytes that one device can hold. A CPU does not say."""
+    return _statistics().get("bytes_limit")
+
+
+def in_use() -> int:
+    """The bytes that one device holds now."""
+    return _statistics().get("bytes_in_use", 0)
+
+
+def _statistics() -> dict[str, int]:
     import jax
 
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return jax.local_devices()[0].memory_stats() or {}
+
+
+def bytes_taken(compiled: "jax.stages.Compiled") -> int:
+    """What a step takes on each device with its arguments and results, by the compiler's count."""
+    sizes: Any = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return held + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
+
+
+def bytes_needed(message: str) -> int | None:
+    """The size in the TPU compiler's refusal.
+
+    >>> bytes_needed("Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm.") / GIB
+    20.5
+    """
+    found = re.search(r"(?:Used |size=|temporaries \()([\d.]+)([KMGT]?)", message)
+    return int(float(found[1]) * _UNITS[found[2]]) if found else None
+
+
+def in_words(memory: float) -> str:
+    return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
+
+
+def is_exhausted(error: BaseException | None) -> bool:
+    return bool(_ON_A_DEVICE.search(str(error)))
 
 
 @contextmanager
 def explaining_memory(work: str) -> Iterator[None]:
-    """Around the whole of a call, since JAX reports it wherever a result is next read."""
+    """Turn running out of memory into a KitError with remedies.
+
+    Put it around the whole of a call, since JAX reports the failure wherever a result is next read.
+    """
     try:
         yield
     except Exception as error:
         cause = error.__cause__ if isinstance(error, KitError) else error
-        if _ON_A_DEVICE.search(str(cause)):
+        if is_exhausted(cause):
             raise KitError(f"{work} does not fit in a device's memory. {_REMEDIES[work]}") from cause
         if isinstance(cause, MemoryError) or _ON_THE_HOST.search(str(cause)):
             raise KitError(

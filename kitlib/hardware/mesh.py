@@ -15,7 +15,8 @@ class Placement:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         grid = np.array(hardware._devices).reshape(hardware.replicas, hardware.cores_per_replica)
-        mesh = self._mesh = Mesh(grid, ("replica", "core"))
+        mesh = Mesh(grid, ("replica", "core"))
+        self._mesh = mesh
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.by_example = NamedSharding(mesh, PartitionSpec("replica"))
         self.by_example_and_height = NamedSharding(mesh, PartitionSpec("replica", "core"))
@@ -27,19 +28,21 @@ class Placement:
         return slice(start, start + share)
 
     def sharding(self, array: Any, shard: bool) -> NamedSharding:
-        """Of one array of the state."""
+        """How one array of the state is laid out over the devices."""
         axis = axis_to_split(array, self._mesh.size) if shard else None
-        spec = () if axis is None else (*[None] * axis, self._mesh.axis_names)
-        return NamedSharding(self._mesh, PartitionSpec(*spec))
+        if axis is None:
+            return NamedSharding(self._mesh, PartitionSpec())
+        whole_axes = [None] * axis
+        return NamedSharding(self._mesh, PartitionSpec(*whole_axes, self._mesh.axis_names))
 
     def place(self, arrays: Any, shard: bool = False) -> Any:
-        """From the host. With `shard`, each device is sent only its own part."""
+        """Send arrays from the host to the devices. With `shard`, each device gets only its own part."""
 
-        def one(array: np.ndarray) -> jax.Array:
+        def send(array: np.ndarray) -> jax.Array:
             sharding = self.sharding(array, shard)
             return jax.make_array_from_callback(array.shape, sharding, lambda part: np.asarray(array[part]))
 
-        return jax.tree.map(one, arrays)
+        return jax.tree.map(send, arrays)
 
     def split(self, own_rows: Any) -> Any:
         """Send this host's rows of a batch to its devices."""
@@ -52,7 +55,7 @@ def to_host(arrays: Any) -> Any:
     Every host must call it, if the arrays are sharded.
     """
 
-    def readable(array: jax.Array) -> Any:
+    def readable(array: jax.Array) -> jax.Array | np.ndarray:
         if array.is_fully_replicated:
             return array.addressable_data(0)
         if array.is_fully_addressable:

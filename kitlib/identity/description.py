@@ -18,9 +18,10 @@ MUTATORS = ("append", "extend", "add", "update", "setdefault")
 
 
 class Description:
-    """As it stands, what formats 2 stored a digest of, so its results must never change.
+    """The description that format 2 stored a digest of, so its results must never change.
 
-    It knows an object only by the attributes that the function around it names. `Reach` sees further.
+    It knows an object only by the attributes that the function around it names. The subclass `Reach` sees
+    further.
     """
 
     def __init__(self) -> None:
@@ -51,7 +52,8 @@ class Description:
             return self.of(pd.util.hash_pandas_object(value).to_numpy())
         if hasattr(type(value), "__array__") and not inspect.isclass(value):
             array = np.asarray(value)
-            return array.shape, self.of(array.tolist()) if array.dtype == object else array.tobytes()
+            content = self.of(array.tolist()) if array.dtype == object else array.tobytes()
+            return array.shape, content
         if isinstance(value, partial):
             return self.of([value.func, value.args, value.keywords])
         if inspect.ismethod(value):
@@ -63,20 +65,25 @@ class Description:
         return self._of_object(value)
 
     def _of_function(self, function: FunctionType) -> Any:
-        code, node = function.__code__, syntax(function.__code__)
+        code = function.__code__
+        node = syntax(code)
+        nodes = list(ast.walk(node)) if node else []
         named = frozenset(name for part in parts(code) for name in part.co_names)
-        mentioned = {one.id for one in ast.walk(node) if isinstance(one, ast.Name)} if node else named
+        mentioned = {child.id for child in nodes if isinstance(child, ast.Name)} if node else named
         values = {name: function.__globals__[name] for name in named & mentioned & set(function.__globals__)}
         values |= closure_of(function)
-        for one in ast.walk(node) if node else ():
-            if isinstance(one, ast.Global | ast.Nonlocal):
-                values = {name: value for name, value in values.items() if name not in one.names}
-            elif (isinstance(one, ast.Subscript) and isinstance(one.ctx, ast.Store)) or (
-                isinstance(one, ast.Attribute) and one.attr in MUTATORS
+        # What the function writes to is no input of it.
+        for child in nodes:
+            if isinstance(child, ast.Global | ast.Nonlocal):
+                values = {name: value for name, value in values.items() if name not in child.names}
+            elif (isinstance(child, ast.Subscript) and isinstance(child.ctx, ast.Store)) or (
+                isinstance(child, ast.Attribute) and child.attr in MUTATORS
             ):
-                values.pop(getattr(one.value, "id", ""), None)
-        outer, self._named = self._named, named
-        described = self.of([*head_of(function), values, sorted(() if node else named)])
+                values.pop(getattr(child.value, "id", ""), None)
+        outer = self._named
+        self._named = named
+        names_without_source = [] if node else sorted(named)
+        described = self.of([*head_of(function), values, names_without_source])
         self._named = outer
         return described
 
@@ -89,14 +96,18 @@ class Description:
         if isinstance(value, type):
             members = members_of(value)
             methods = {name: item for name, item in members.items() if isinstance(item, FunctionType)}
-            named = named.union(*(part.co_names for one in methods.values() for part in parts(one.__code__)))
+            codes = [part for method in methods.values() for part in parts(method.__code__)]
+            named = named.union(*(code.co_names for code in codes))
             return self.of([value.__bases__, methods, {name: members[name] for name in named & set(members)}])
         kind = value if inspect.isroutine(value) else type(value)
-        if library_name(kind) and (settings := stated_settings(value)) is not None:
+        settings = stated_settings(value) if library_name(kind) else None
+        if settings is not None:
             return self.of([kind, settings])
         state = getattr(value, "__dict__", {})
-        state = {name: one for name, one in state.items() if name[0] != "_" and name != "kit_version"}
-        return self.of([kind, state if callable(value) else {key: state[key] for key in named & set(state)}])
+        state = {name: item for name, item in state.items() if name[0] != "_" and name != "kit_version"}
+        if not callable(value):
+            state = {name: state[name] for name in named & set(state)}
+        return self.of([kind, state])
 
 
 def head_of(function: FunctionType) -> list[Any]:
@@ -115,12 +126,16 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def members_of(kind: type) -> dict[str, Any]:
-    """With each property and class method as its plain function."""
-    return {name: getattr(one, "__func__", getattr(one, "fget", one)) for name, one in vars(kind).items()}
+    """A class's own members, with each property and class method as its plain function."""
+    members = {}
+    for name, member in vars(kind).items():
+        getter = getattr(member, "fget", member)
+        members[name] = getattr(member, "__func__", getter)
+    return members
 
 
 def stated_settings(value: Any) -> Any:
-    """Keras and albumentations say what their objects' settings are."""
+    """The settings that an object states, as those of Keras and albumentations do. None if it states none."""
     for method in ("get_config", "to_dict"):
         if hasattr(value, method):
             with suppress(NotImplementedError):
@@ -129,7 +144,9 @@ def stated_settings(value: Any) -> Any:
 
 
 def _without_names(settings: Any) -> Any:
-    """Keras numbers names as it goes."""
+    """The settings without names and versions. Keras numbers its names, so they differ from call to call."""
     if isinstance(settings, Mapping):
         return {key: _without_names(settings[key]) for key in settings if key not in ("name", "__version__")}
-    return list(map(_without_names, settings)) if isinstance(settings, list | tuple) else settings
+    if isinstance(settings, list | tuple):
+        return list(map(_without_names, settings))
+    return settings

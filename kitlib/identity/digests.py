@@ -1,7 +1,11 @@
 """What is stored in place of a function, and when two such digests mean the same function.
 
-A digest is "<as format 2 had it>/<of all that it reaches>/<of the rest>". The rest is the user's
-`kit_version`, marked "v"; or what is unseen, marked "?"; or else the content of the files that it names.
+A digest has three parts, with "/" between them:
+
+1. The hash of the function's `Description`, which is all that format 2 stored.
+2. The hash of all that the function reaches.
+3. The rest. This is the user's `kit_version`, marked "v", if there is one. Otherwise it is what the kit
+   cannot see, marked "?", or else the content of the files that the function names.
 """
 
 import hashlib
@@ -21,12 +25,14 @@ _LARGEST_FILE = 2**31
 
 
 def function_digest(function: Callable[..., Any]) -> str:
-    """
+    """The text that is stored in place of a function. Compare two of them with `same_function`.
+
     >>> from functools import partial
     >>> function_digest(partial(round, ndigits=1)) == function_digest(partial(round, ndigits=2))
     False
     """
-    reach, earlier = Reach(function), ""
+    reach = Reach(function)
+    earlier = ""
     with suppress(Exception):  # What format 2 could not describe, it has not stored.
         earlier = _hash(Description().of(function))
     unseen = reach.unseen | {file for file in reach.files if os.path.getsize(file) > _LARGEST_FILE}
@@ -34,21 +40,26 @@ def function_digest(function: Callable[..., Any]) -> str:
         rest = f"v{_hash(sorted(map(repr, reach.versions.values())))}"
     elif unseen:
         rest = f"?{_THIS_PROCESS} {some(sorted(unseen), 3)}"
+    elif reach.files:
+        rest = _hash(sorted(map(file_checksum, reach.files)))
     else:
-        rest = _hash(sorted(map(file_checksum, reach.files))) if reach.files else ""
+        rest = ""
     return f"{earlier}/{_hash(reach.description)}/{rest}"
 
 
 def same_function(stored: str | None, given: str | None) -> bool:
-    """One that reads unseen things equals itself only within a process, until the user vouches for it.
+    """Whether two digests stand for the same function.
+
+    A function that reads unseen things equals itself only within a process, until the user vouches for it.
 
     >>> same_function("1a/2b/?f00d environ", "1a/2b/v3c"), same_function("1a/2b/v3c", "1a/2b/v4d")
     (True, False)
     """
     if not (stored and given):
         return stored == given
-    before, after = stored.split("/", 2), given.split("/", 2)
-    if len(before) == 1 or len(after) == 1:
+    before = stored.split("/", 2)
+    after = given.split("/", 2)
+    if len(before) == 1 or len(after) == 1:  # A digest of format 2 has only the first part.
         return before[0] == after[0]
     vouched_since = after[2].startswith("v") and not before[2].startswith("v")
     return before[1] == after[1] and (before[2] == after[2] or vouched_since)
@@ -56,7 +67,9 @@ def same_function(stored: str | None, given: str | None) -> bool:
 
 def doubt_about(name: str, digest: str | None) -> str:
     """Why work that was made with this function cannot be taken for its work now. Empty if it can."""
-    if not (unseen := (digest or "").partition("/?")[2].partition(" ")[2]):
+    rest = (digest or "").partition("/?")[2]
+    unseen = rest.partition(" ")[2]  # What follows the mark of the process.
+    if not unseen:
         return ""
     return (
         f"{name} reads what the kit cannot see ({unseen}), so it counts as changed. If it is not, vouch for "

@@ -35,7 +35,9 @@ _ABSENT = object()
 
 
 class Reach(Description):
-    """`CFG.gamma` counts by that value, and a `CFG` that is handed on counts whole.
+    """A description of all that a function reads.
+
+    Where the function reads `CFG.gamma`, only that value counts. Where it hands `CFG` on, all of it counts.
 
     What the function only writes to, such as a log or a counter, does not count. What it both writes and
     reads is different at every call, and so is `unseen`.
@@ -48,7 +50,8 @@ class Reach(Description):
         self.versions: dict[int, Any] = {}  # Of each `kit_version` on the way.
         self._written: dict[object, object] = {}  # Objects by id, and attributes by (id, name).
         self.of(_called(function))  # This finds what is written, so that the second reading can leave it out.
-        self.unseen, self.files = set(), set()
+        self.unseen = set()
+        self.files = set()
         self.description = self.of(_called(function))
 
     def of(self, value: Any) -> Any:
@@ -63,11 +66,12 @@ class Reach(Description):
             return type(value).__name__
 
     def _of_parts(self, value: Any) -> Any:
-        for owner in (value, value.__self__) if inspect.ismethod(value) else (value,):
+        owners = [value, value.__self__] if inspect.ismethod(value) else [value]
+        for owner in owners:
             if callable(owner) and hasattr(owner, "kit_version"):
                 self.versions[id(owner)] = owner.kit_version
-        drawn = "random" in type(value).__module__.split(".") and not callable(value)
-        if drawn or isinstance(value, Iterator) or value is os.environ:
+        is_random = "random" in type(value).__module__.split(".") and not callable(value)
+        if is_random or isinstance(value, Iterator) or value is os.environ:
             raise TypeError("It is different at every look.")
         if isinstance(value, pd.DataFrame):
             return self.of(list(value.columns)), super()._of_parts(value)
@@ -78,8 +82,10 @@ class Reach(Description):
         return super()._of_parts(value)
 
     def _of_function(self, function: FunctionType, instance: Any = _ABSENT) -> Any:
-        code, node = function.__code__, syntax(function.__code__)
-        if (key := hash((id(function), id(instance)))) in self._within:  # A method that calls itself.
+        code = function.__code__
+        node = syntax(code)
+        key = hash((id(function), id(instance)))
+        if key in self._within:  # A method that calls itself.
             return "itself"
         steps = [step for part in parts(code) for step in dis.get_instructions(part)]
         names = [step.argval for step in steps if "GLOBAL" in step.opname]
@@ -90,7 +96,8 @@ class Reach(Description):
         if node is None:
             names = [name for part in parts(code) for name in part.co_names]
             self.unseen |= {name for name in names if _OPENS.fullmatch(name) or _OUTSIDE.fullmatch(name)}
-            values = {"": names, **{name: one for name, one in scope.items() if one is not _ABSENT}}
+            present = {name: value for name, value in scope.items() if value is not _ABSENT}
+            values = {"": names, **present}
         else:
             values = self._values_read(node, scope | _imported(node), function)
         if "super" in scope and instance is not _ABSENT:
@@ -102,20 +109,28 @@ class Reach(Description):
             self._within.pop()
 
     def _values_read(self, node: ast.AST, scope: dict[str, Any], function: FunctionType) -> dict[str, Any]:
-        """By how the source spells them. On the way, it notes what is written and what is unseen."""
-        parents = {child: one for one in ast.walk(node) for child in ast.iter_child_nodes(one)}
+        """The values that the function reads, each under its spelling in the source.
+
+        On the way, this notes what the function writes, what is unseen, and which files it names.
+        """
+        parents = {child: parent for parent in ast.walk(node) for child in ast.iter_child_nodes(parent)}
         body = [node.body] if isinstance(node, ast.Lambda) else node.body  # type: ignore[attr-defined]
-        nodes = [one for statement in body for one in ast.walk(statement)]
-        rebound = {name for one in nodes if isinstance(one, ast.Global | ast.Nonlocal) for name in one.names}
+        nodes = [child for statement in body for child in ast.walk(statement)]
+        declarations = [child for child in nodes if isinstance(child, ast.Global | ast.Nonlocal)]
+        rebound = {name for declaration in declarations for name in declaration.names}
+        names = [child for child in nodes if isinstance(child, ast.Name) and child.id in scope]
         values: dict[str, Any] = {}
-        for name in (one for one in nodes if isinstance(one, ast.Name) and one.id in scope):
+        for name in names:
             use: Any = name
-            value, place = scope[name.id], (id(function.__globals__), name.id)
+            value = scope[name.id]
+            place = (id(function.__globals__), name.id)
+            # Follow the dots, as from `CFG` to `CFG.gamma`.
             while isinstance(parents[use], ast.Attribute) and _is_namespace(value):
                 if place in self._written:
                     break
                 use = parents[use]
-                value, place = getattr(value, use.attr, _ABSENT), (id(value), use.attr)
+                place = (id(value), use.attr)
+                value = getattr(value, use.attr, _ABSENT)
             if not isinstance(use.ctx, ast.Load):
                 if use is not name or name.id in rebound:
                     self._written[place] = value
@@ -126,20 +141,31 @@ class Reach(Description):
             elif place in self._written or id(value) in self._written:
                 self.unseen.add(f"{ast.unparse(use)}, which it changes too")
             elif value is not _ABSENT:
-                is_called = getattr(parents[use], "func", None) is use
-                values[ast.unparse(use) + "()" * is_called] = _called(value) if is_called else value
-        for one in nodes:
-            word = getattr(one, "attr", None) or getattr(one, "id", "")
-            arguments = parents[one].args if getattr(parents[one], "func", None) is one else ()  # type: ignore[attr-defined]
-            if _OUTSIDE.fullmatch(word):
-                self.unseen.add(ast.unparse(one))
-            elif arguments and _OPENS.fullmatch(word) and not _is_ours(values.get(f"{ast.unparse(one)}()")):
-                path = values.get(ast.unparse(arguments[0]), getattr(arguments[0], "value", None))
-                if not isinstance(path, str | PurePath) or os.path.isdir(path) or word in ("eval", "exec"):
-                    self.unseen.add(ast.unparse(parents[one]))
-        texts = (one.value for one in nodes if isinstance(one, ast.Constant) and isinstance(one.value, str))
-        self.files.update(filter(os.path.isfile, texts))
+                spelling = ast.unparse(use)
+                if getattr(parents[use], "func", None) is use:
+                    values[f"{spelling}()"] = _called(value)
+                else:
+                    values[spelling] = value
+        self._note_outside_reads(nodes, parents, values)
         return values
+
+    def _note_outside_reads(
+        self, nodes: list[ast.AST], parents: dict[ast.AST, ast.AST], values: dict[str, Any]
+    ) -> None:
+        """Note the files that the function names, and where it reads something that cannot be known."""
+        for node in nodes:
+            word = getattr(node, "attr", None) or getattr(node, "id", "")
+            parent = parents[node]
+            arguments = parent.args if isinstance(parent, ast.Call) and parent.func is node else []
+            if _OUTSIDE.fullmatch(word):
+                self.unseen.add(ast.unparse(node))
+            elif arguments and _OPENS.fullmatch(word) and not _is_ours(values.get(f"{ast.unparse(node)}()")):
+                literal = getattr(arguments[0], "value", None)
+                path = values.get(ast.unparse(arguments[0]), literal)
+                if not isinstance(path, str | PurePath) or os.path.isdir(path) or word in ("eval", "exec"):
+                    self.unseen.add(ast.unparse(parent))
+        constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
+        self.files.update(text for text in constants if isinstance(text, str) and os.path.isfile(text))
 
     def _of_object(self, value: Any) -> Any:
         if isinstance(value, Enum):
@@ -152,18 +178,21 @@ class Reach(Description):
             if name := library_name(value):
                 return name
             members = members_of(value) if isinstance(value, type) else vars(value)
-            own = {name: one for name, one in members.items() if _is_written_by_hand(name, one, value)}
+            own = {
+                name: member for name, member in members.items() if _is_written_by_hand(name, member, value)
+            }
             return self.of([getattr(value, "__bases__", ()), self._unwritten(value, own)])
         if comes_from(value, "keras", "albumentations", "kitlib") and (settings := stated_settings(value)):
             own = {} if library_name(type(value)) else vars(value)
-            public = {name: one for name, one in own.items() if name[0] != "_" and name != "name"}
-            return self.of([type(value), settings, public, getattr(value, "get_weights", list)()])
+            public = {name: item for name, item in own.items() if name[0] != "_" and name != "name"}
+            weights = value.get_weights() if hasattr(value, "get_weights") else []
+            return self.of([type(value), settings, public, weights])
         if comes_from(value, "_thread", "logging", "tqdm"):  # They have no say in a result.
             return type(value).__name__
         call = None if _called(value) is value else self.of(_called(value))
-        reduce: Any = copyreg.dispatch_table.get(type(value), lambda one: one.__reduce_ex__(4))
-        _, arguments, *state = reduce(value)  # What pickling would store.
-        state = [list(one) if isinstance(one, Iterator) else self._unwritten(value, one) for one in state]
+        reduce: Any = copyreg.dispatch_table.get(type(value))
+        _, arguments, *state = value.__reduce_ex__(4) if reduce is None else reduce(value)  # As pickle does.
+        state = [list(part) if isinstance(part, Iterator) else self._unwritten(value, part) for part in state]
         return call, self.of([type(value), arguments, state])
 
     def _unwritten(self, owner: Any, state: Any) -> Any:
@@ -192,7 +221,7 @@ def _is_namespace(value: Any) -> bool:
 
 
 def _is_changed(use: ast.AST, value: Any, parent: ast.AST) -> bool:
-    """As in `log[key] = value` or `log.append(value)`."""
+    """Whether this use changes the value, as `log[key] = item` and `log.append(item)` do."""
     if isinstance(parent, ast.Subscript):
         return parent.value is use and not isinstance(parent.ctx, ast.Load) and value is not _ABSENT
     is_container = isinstance(value, MutableSequence | MutableMapping | MutableSet)
@@ -200,7 +229,7 @@ def _is_changed(use: ast.AST, value: Any, parent: ast.AST) -> bool:
 
 
 def _is_written_by_hand(name: str, member: Any, owner: Any) -> bool:
-    """Python adds members of its own, which differ between its versions."""
+    """Whether the user wrote this member. Python adds some of its own, which differ between its versions."""
     if not name.startswith(("__", "_abc_")):
         return not inspect.ismemberdescriptor(member)
     return is_users_function(member) and not (is_dataclass(owner) and syntax(member.__code__) is None)
@@ -210,9 +239,12 @@ def _imported(function: ast.AST) -> dict[str, Any]:
     """What it imports from the user's own files. A library is not loaded for this."""
     names: dict[str, Any] = {}
     for node in ast.walk(function):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
             module = getattr(node, "module", None) or alias.name
-            spec = importlib.util.find_spec(top := module.partition(".")[0])
+            top = module.partition(".")[0]
+            spec = importlib.util.find_spec(top)
             if spec and spec.has_location and not from_a_library(spec.origin):
                 found = __import__(module, fromlist=[alias.name])
                 if isinstance(node, ast.ImportFrom):

@@ -25,13 +25,20 @@ def library_name(named: Any) -> tuple[str, str] | None:
     module = named.__name__ if inspect.ismodule(named) else getattr(named, "__module__", None) or "builtins"
     if module == "__main__" or not from_a_library(getattr(sys.modules.get(module), "__file__", None)):
         return None
+    # A script that was run by its path, as with runpy, leaves no module behind.
+    if module not in sys.modules and any(map(is_users_function, getattr(named, "__dict__", {}).values())):
+        return None
     return module.partition(".")[0], named.__name__.rpartition(".")[2]
 
 
 def body_of(code: CodeType) -> list[Any]:
-    """Its statements without comments and layout; or, as at a bare prompt, this Python's bytecode."""
+    """The code's statements, without comments and layout.
+
+    Where there is no source, as at a bare prompt, this Python's bytecode stands in for them.
+    """
     if node := syntax(code):
-        return [ast.unparse(one) for one in (node.body if isinstance(node.body, list) else [node.body])]
+        statements = node.body if isinstance(node.body, list) else [node.body]
+        return [ast.unparse(statement) for statement in statements]
     return [(part.co_code, list(filterfalse(inspect.iscode, part.co_consts))) for part in parts(code)]
 
 
@@ -48,6 +55,7 @@ def from_a_library(file: str | None) -> bool:
 
 
 def parts(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of every function defined within it."""
     yield code
     for constant in filter(inspect.iscode, code.co_consts):
         yield from parts(constant)
@@ -65,12 +73,21 @@ def syntax(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef | ast.Lambda)
         and getattr(node, "name", "<lambda>") == code.co_name
-        and min(one.lineno for one in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
+        and _first_line(node) == code.co_firstlineno
         and (isinstance(node, ast.FunctionDef) or all(_holds(node, place) for place in places))
     ]
-    if found and isinstance(found[-1], ast.FunctionDef) and ast.get_docstring(found[-1]) is not None:
-        del found[-1].body[0]
-    return found[-1] if found else None
+    if not found:
+        return None
+    function = found[-1]
+    if isinstance(function, ast.FunctionDef) and ast.get_docstring(function) is not None:
+        del function.body[0]
+    return function
+
+
+def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
+    """The line on which it starts, with its decorators."""
+    decorators = getattr(node, "decorator_list", ())
+    return min(part.lineno for part in (node, *decorators))
 
 
 def _holds(node: ast.Lambda, place: tuple[Any, Any]) -> bool:

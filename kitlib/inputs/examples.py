@@ -1,24 +1,29 @@
 """The examples that a run can train on: the competition's rows, then the external ones."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kitlib._arguments import as_list
 from kitlib._errors import KitError, some, warn
+from kitlib._functions import comes_from
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.config import Config, source_shape
+from kitlib.config.config import Config, augment_of, corrected_columns, source_shape
 from kitlib.data.ids import bare_ids
 from kitlib.data.records.records import (
     Records,
     check_records,
     check_records_suit,
     stored_images,
+    stored_masks,
     unrecorded_rows,
 )
-from kitlib.data.tables.labels import class_positions
+from kitlib.data.tables.corrected import corrected_labels
+from kitlib.data.tables.labels import check_grade_order, class_positions
 from kitlib.data.tables.table import (
     FOLD,
     Table,
@@ -29,11 +34,12 @@ from kitlib.data.tables.table import (
     target_columns,
     task_of,
 )
+from kitlib.inputs.ancestry import ALL_ROWS, Ancestry
 from kitlib.inputs.example_index import index_of, slots_of
 from kitlib.inputs.external import External, external_classes, external_labels, renamed_frame
-from kitlib.inputs.metadata import as_numbers, as_word, column_sizes, require_columns
+from kitlib.inputs.metadata import Encoder, as_numbers, as_word, column_sizes, require_columns
 from kitlib.inputs.targets import auxiliary_labels
-from kitlib.inputs.teachers import ALL_ROWS
+from kitlib.leaks.columns import values_in
 from kitlib.tasks.kinds import Multiclass, Task
 from kitlib.tasks.metrics import metric_for
 
@@ -53,9 +59,14 @@ class Examples:
         self.records = [train, *(part.records for part in self.external)]
         self.table = table = train.table
         self.metric = metric_for(config.metric, task_of(table))
+        check_grade_order(table, self.metric)
         _check_task(config, table)
         self.task, own_labels = _own_task(config, table, self.external)
-        theirs = [external_labels(part, self.task, config.train_target) for part in self.external]
+        finer_classes = None if config.positive_class is None else str(config.train_target)
+        theirs = [external_labels(part, self.task, finer_classes) for part in self.external]
+        # Validation goes by the original labels, and not by corrected ones.
+        self.held_out_labels = own_labels if finer_classes else label_matrix(table)
+        self.masks = _mask_checksums(config, self.records) if config.mask_loss else None
         self.labels = np.concatenate([own_labels, *theirs])
         self.ids = np.concatenate([bare_ids(records.ids) for records in self.records])
         self.source = np.repeat(np.arange(len(self.records)), [len(records) for records in self.records])
@@ -70,19 +81,17 @@ class Examples:
         self.metadata = self._metadata(config.metadata)
         self.metadata_sizes = column_sizes(self.metadata, config.metadata)
         self.auxiliary = {name: self._auxiliary(name) for name in config.aux_targets or ()}
-        tables = {
-            f"external[{n - 1}]" if n else "the training table": one.table
-            for n, one in enumerate(self.records)
-        }
+        tables = {"the training table": table}
+        tables |= {f"external[{number}]": part.records.table for number, part in enumerate(self.external)}
         self.slots = slots_of(config, table)
         self.index = index_of(config, tables, self.slots)
         largest = int(self.index.sizes.max())
         self.width = len(self.slots) or min(config.images_per_case or largest, largest)
-        self.weights = np.concatenate([row_weights(one) for one in tables.values()])
+        self.weights = np.concatenate(list(map(row_weights, tables.values())))
         self.weights *= np.array([1, *(part.weight for part in self.external)])[self.source]
         self.teachers = {n: part.teacher for n, part in enumerate(self.external, 1) if part.teacher}
         for number, teacher in self.teachers.items():
-            teacher.check(self.records[number], train, self.folds, self.task)
+            teacher.check(self.records[number], self.ancestry, self.task)
         # Sorted, so that the order of a table's rows or of its shards changes nothing.
         self.by_id = np.lexsort((self.ids.astype(str), self.source))
         trained_on = stored_images(train).preprocessing
@@ -95,13 +104,27 @@ class Examples:
                     "which adds no detail. Write larger records, or lower the size."
                 )
 
-    def blueprint(
-        self, config: Config, architecture: str | None = None, head: str | None = None
-    ) -> Blueprint:
+    @cached_property
+    def ancestry(self) -> Ancestry:
+        """Of the run that is to train on these, as the heir of its teachers and its starting weights."""
+        images = stored_images(self.records[0]).checksums
+        return Ancestry.of_table("this run", self.table, images, self.folds)
+
+    def blueprint(self, config: Config, architecture: str | None = None, **own_layers: Any) -> Blueprint:
+        """`own_layers` are the architectures of the user's `head` and `fusion`."""
         heads = {name: classes for name, (classes, _) in self.auxiliary.items()}
         return Blueprint(
-            config, self.task, self.metadata_sizes, architecture, heads, self.slots, self.width, head
+            config, self.task, self.metadata_sizes, architecture, heads, self.slots, self.width, **own_layers
         )
+
+    def check_test(self, config: Config, test: Records | None) -> None:
+        """So that what the test set lacks fails now, and not in an hour."""
+        if test is not None:
+            trained_on = stored_images(self.records[0]).preprocessing
+            check_records_suit(check_records(test, "test"), trained_on, "The test records")
+            Encoder.fit(self.metadata, self.metadata_sizes).encode(test.table.frame)
+            self._check_coverage(test.table)
+            index_of(config, {"the test table": test.table}, self.slots)
 
     def labels_for(self, fold: int) -> list[np.ndarray]:
         """What this fold trains on: for each head, [row, output]."""
@@ -143,6 +166,18 @@ class Examples:
             f"for sharing an id or a group with the validation fold{unweighted}"
             for index, records in enumerate(self.records[1:])
         ]
+
+    def _check_coverage(self, test: Table) -> None:
+        units = pd.factorize(self.groups)[0]
+        for name, values in values_in(self.metadata, test, self.table.group).items():
+            if shortfall := values.shortfall(units):
+                fault = f"The column {name!r} {shortfall.reason}, so the submission"
+                if shortfall.severe:
+                    raise KitError(
+                        f"{fault} would not reach the score. Take it out of `metadata`, or correct the test "
+                        "table. If it says which rows belong together, read the table with it as `group`."
+                    )
+                warn(f"{fault} may not reach the score. Consider taking it out of `metadata`.")
 
     def _auxiliary(self, name: str) -> tuple[int, np.ndarray]:
         """It is unknown where an external table lacks it."""
@@ -187,18 +222,37 @@ def _check_task(config: Config, table: Table) -> None:
         raise KitError(
             f'ensemble={config.ensemble!r} would lose the units of a {task.name} target. Use "mean".'
         )
-    for name in ("label_smoothing", "class_weights") if task.scaled else ():
-        if getattr(config, name):
+    for name in ("label_smoothing", "class_weights"):
+        if task.scaled and getattr(config, name):
             raise KitError(f"{name} is for classes, but this table's task is {table.task}. Leave it out.")
-    for name in ("train_target", "positive_share"):
+    for name in ("positive_class", "positive_share"):
         if getattr(config, name) is not None and table.task != "binary":
             raise KitError(f"{name} needs a binary target, but this one is {table.task}. Leave it as None.")
+
+
+def _mask_checksums(config: Config, sets: Sequence[Records]) -> np.ndarray:
+    """For each row, with 0 where it has no mask."""
+    checksums = np.concatenate([stored_masks(records).checksums for records in sets])
+    if not checksums.any():
+        raise KitError(
+            "mask_loss needs masks, but these records have none. Write them with "
+            'write_records(..., masks="masks/{id}.png"), or set mask_loss=0.'
+        )
+    function = augment_of(config).function
+    if function is not None and not comes_from(function, "albumentations"):
+        raise KitError(
+            "A mask cannot follow your `augment` function, which may move the picture. With mask_loss, use "
+            "the settings of kit.Augment, or an albumentations Compose."
+        )
+    return checksums
 
 
 def _own_task(config: Config, table: Table, external: Sequence[External]) -> tuple[Task, np.ndarray]:
     if config.train_target is None:
         return task_of(table), label_matrix(table)
-    name = config.train_target
+    if config.positive_class is None:
+        return task_of(table), corrected_labels(table, corrected_columns(config))
+    name = str(config.train_target)
     require_columns(table.frame, [name], "The training table", "Correct `train_target`.")
     if (empty := table.frame[name].isna().to_numpy()).any():
         raise KitError(f"{name!r} is empty for {some(table.ids[empty])}. Fill it in, as with 'unknown'.")
@@ -213,9 +267,8 @@ def _own_task(config: Config, table: Table, external: Sequence[External]) -> tup
         )
     # An external set adds a class only where the user's map names it.
     named = {as_word(ours) for part in external for ours in part.labels.values()}
-    added = sorted(
-        named & {one for part in external if part.labels for one in external_classes(part, name)[0]}
-    )
+    mapped = [part for part in external if part.labels]
+    added = sorted(named & {word for part in mapped for word in external_classes(part, name)[0]})
     classes = tuple(sorted({*words, *compress(added, class_positions(added, list(set(words))) < 0)}))
     task = Multiclass(classes, config.positive_class)
     return task, task.labels(pd.DataFrame(words))

@@ -10,13 +10,62 @@ import pandas as pd
 
 from kitlib._arguments import real_number
 from kitlib._errors import KitError, some
-from kitlib.data.records.records import Records, check_records
+from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.labels import class_positions
-from kitlib.data.tables.table import label_matrix, target_columns
+from kitlib.data.tables.table import label_matrix, target_columns, task_of
+from kitlib.inputs.ancestry import ALL_ROWS, Ancestry
 from kitlib.inputs.metadata import as_word, require_columns
 from kitlib.inputs.targets import positions_in
-from kitlib.inputs.teachers import Teacher
 from kitlib.tasks.kinds import Ordinal, Task
+
+_ROLE = "The pseudo-labels come from"
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    """What a member's models said of some records. Each fold learns from the same fold's alone."""
+
+    ancestry: Ancestry
+    task: Task
+    outputs: Mapping[int, np.ndarray]  # By fold: [row, output].
+    confidence: float | None
+    checksums: Mapping[str, str]  # For the student's recipe.
+
+    def lesson(self, fold: int, task: Task) -> tuple[np.ndarray, np.ndarray]:
+        """The labels for a student of this task, and which rows are sure enough."""
+        if fold in self.outputs:
+            outputs = self.outputs[fold]
+        elif fold == ALL_ROWS or ALL_ROWS in self.outputs:  # One of the two holds nothing out.
+            outputs = np.mean(list(self.outputs.values()), axis=0)
+        else:
+            raise KitError(
+                f"{_ROLE} '{self.ancestry.name}', which has no model for fold {fold}. Finish it, "
+                f"or train only folds={list(self.outputs)}."
+            )
+        labels = outputs if task == self.task else self.task.scored(outputs)
+        sureness = labels.max(axis=1) if task.exclusive else np.maximum(labels, 1 - labels).min(axis=1)
+        return labels, sureness >= (self.confidence or -np.inf)
+
+    def check(self, records: Records, student: Ancestry, task: Task) -> None:
+        """Refuse to label these records for this student where that would be wrong."""
+        scored_task = task_of(self.ancestry.table)
+        if task not in (self.task, scored_task) or scored_task.outputs != task_of(student.table).outputs:
+            raise KitError(
+                f"{_ROLE} '{self.ancestry.name}', which has other classes than {student.name}: "
+                f"{some(self.task.classes)}. Train the teacher on the same target."
+            )
+        self.ancestry.check_target(student, _ROLE)
+        self.ancestry.check_folds(student, student.held_out_by.tolist(), _ROLE)
+        refuse_training_images(records, student)
+
+
+def refuse_training_images(records: Records, ancestry: Ancestry) -> None:
+    known = ancestry.knows(records.ids, stored_images(records).checksums)
+    if known.any():
+        raise KitError(
+            f"{known.sum():,} of the images to pseudo-label are in the training set, and have true labels: "
+            f"{some(records.ids[known], 3)}. Leave them out, with open_records(files, <the other rows>)."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +91,8 @@ class External:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weight", real_number("weight", self.weight, "(0, inf)"))
-        if isinstance(inner := self.records, External) and inner.teacher:
+        inner = self.records
+        if isinstance(inner, External) and inner.teacher:
             vars(self).update(records=inner.records, teacher=inner.teacher)
         if self.teacher and self.labels:
             raise KitError("Pseudo-labels have the run's own classes, and need no map. Leave out `labels`.")
@@ -59,25 +109,30 @@ def renamed_frame(external: External) -> pd.DataFrame:
 
 def external_classes(external: External, train_target: str | None) -> tuple[list[str], np.ndarray]:
     """The classes that its rows have, under our names, and each row's share of them as [row, class]."""
-    table, frame = external.records.table, renamed_frame(external)
+    table = external.records.table
+    frame = renamed_frame(external)
     columns = [external.columns.get(name, name) for name in target_columns(table)]
-    if train_target in frame or not (len(columns) > 1 or table.separator or table.task == "binary"):
+    several_columns = len(columns) > 1
+    if train_target in frame or not (several_columns or table.separator or table.task == "binary"):
         cells = frame[train_target if train_target in frame else columns[0]].astype(object)
         codes, found = pd.factorize(cells.map(as_word, na_action="ignore").fillna("(empty)"))
-        names, shares = list(found), codes[:, None] == np.arange(len(found))
+        names = list(found)
+        shares = codes[:, None] == np.arange(len(found))
     else:
-        names = [name.removeprefix("pred_") for name in columns] if columns[1:] else list(table.classes)
+        names = [name.removeprefix("pred_") for name in columns] if several_columns else list(table.classes)
         shares = label_matrix(table)
-        shares = np.hstack([1 - shares, shares]) if table.task == "binary" else shares
-    used = shares.any(axis=0) | (len(columns) > 1)
+        if table.task == "binary":
+            shares = np.hstack([1 - shares, shares])
+    used = shares.any(axis=0) | several_columns
     return _mapped(external, list(compress(names, used))), shares[:, used]
 
 
 def _mapped(external: External, names: list[str]) -> list[str]:
-    ours = [as_word(int(one) if isinstance(one, bool) else one) for one in external.labels.values()]
+    ours = [as_word(int(label) if isinstance(label, bool) else label) for label in external.labels.values()]
     places = class_positions(names, list(map(as_word, external.labels)))
     # Another set's 1 need not be ours, so a map of numbers has to name them all.
-    if ours and (unmapped := [name for name in compress(names, places < 0) if name.isdigit()]):
+    unmapped = [name for name in compress(names, places < 0) if name.isdigit()] if ours else []
+    if unmapped:
         raise KitError(f"The external labels {some(unmapped)} are not in `labels`. Map every one.")
     return [name if place < 0 else ours[place] for name, place in zip(names, places, strict=True)]
 
@@ -113,7 +168,9 @@ def _amounts(external: External, task: Task) -> np.ndarray:
         cells = cells.iloc[:, _columns_for(task, names)]
     if external.labels:
         cells = cells.apply(lambda column: _mapped(external, list(map(as_word, column))))
-    if (unknown := np.isnan(labels := task.labels(cells)).any(axis=1)).any():
+    labels = task.labels(cells)
+    unknown = np.isnan(labels).any(axis=1)
+    if unknown.any():
         raise KitError(
             f"The external labels of {some(table.ids[unknown])} are not numbers. Map them with "
             "kit.External(records, labels={...})."

@@ -33,12 +33,14 @@ class Feeder:
     def next(self, devices_idle: Callable[[], bool] = lambda: True) -> Any:
         """The next item. Waiting counts as starvation only while the devices have nothing left to do."""
         while True:
-            idle, began = devices_idle(), time.perf_counter()
+            idle = devices_idle()
+            began = time.perf_counter()
             try:
                 item = self._queue.get(timeout=None if idle else _POLL_SECONDS)
             except queue.Empty:
                 continue
-            self.starved_seconds += idle * (time.perf_counter() - began)
+            if idle:
+                self.starved_seconds += time.perf_counter() - began
             if isinstance(item, BaseException):
                 raise item
             return item

@@ -24,7 +24,8 @@ def key(*parts: int | str | np.ndarray) -> np.ndarray:
 
 
 def id_keys(ids: Iterable[str]) -> np.ndarray:
-    return np.frombuffer(b"".join(blake2b(name.encode(), digest_size=8).digest() for name in ids), "<u8")
+    digests = (blake2b(name.encode(), digest_size=8).digest() for name in ids)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def uniform(keys: np.ndarray, purpose: str, count: int) -> np.ndarray:

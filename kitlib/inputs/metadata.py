@@ -9,6 +9,7 @@ import pandas as pd
 
 from kitlib._errors import KitError, some
 from kitlib.data.tables.cells import check_categories
+from kitlib.data.tables.labels import class_positions
 
 
 def column_sizes(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, int]:
@@ -36,7 +37,9 @@ class Encoder:
     def fit(cls, frame: pd.DataFrame, sizes: Mapping[str, int]) -> "Encoder":
         categories = {name: sorted(_words(frame[name]).dropna().unique()) for name in sizes if sizes[name]}
         scales = {}
-        for name in (name for name in sizes if not sizes[name]):
+        for name in sizes:
+            if sizes[name]:
+                continue
             known = as_numbers(frame[name]).dropna().to_numpy()
             scales[name] = [float(known.mean()), float(known.std()) or 1.0] if len(known) else [0.0, 1.0]
         return cls(categories, scales)
@@ -46,14 +49,25 @@ class Encoder:
         require_columns(frame, [*self.categories, *self.scales], "The table", "It is the model's metadata.")
         inputs = {}
         if self.categories:
-            known = self.categories
-            codes = [pd.Index(known[name]).get_indexer(_words(frame[name])) + 1 for name in known]
+            codes = [category_codes(frame[name], known) + 1 for name, known in self.categories.items()]
             inputs["categories"] = np.stack(codes, axis=1).astype(np.int32)
         if self.scales:
             columns = [(as_numbers(frame[name]) - mean) / sd for name, (mean, sd) in self.scales.items()]
             scaled = np.stack(columns, axis=1)
             inputs["numbers"] = np.hstack([np.nan_to_num(scaled), np.isnan(scaled)]).astype(np.float32)
         return inputs
+
+
+def category_codes(column: pd.Series, known: Sequence[str]) -> np.ndarray:
+    """Each cell's place among the known categories, however it is spelled. -1 is missing or unseen."""
+    codes, found = pd.factorize(_words(column))
+    return np.append(class_positions(found, known), -1)[codes]
+
+
+def one_hot(codes: np.ndarray, categories: Mapping[str, Sequence[str]]) -> list[np.ndarray]:
+    """For each column of `category_codes`, a mask of [row, category]."""
+    counts = map(len, categories.values())
+    return [column[:, None] == np.arange(count) for column, count in zip(codes.T, counts, strict=True)]
 
 
 def blank_inputs(sizes: Mapping[str, int]) -> dict[str, np.ndarray]:

@@ -29,10 +29,11 @@ INPUT_REMEDY = (
     "Write the records at the size you train at, keep them on a local disk, "
     'or use augment="light", which leaves the host nothing but decoding.'
 )
-_PIXELS_A_TASK, _IMAGES_A_TASK = 1_200_000, 32
+_PIXELS_A_TASK = 1_200_000
+_IMAGES_A_TASK = 32
 _BYTES_AHEAD = 2**28
 _ALIGNMENT = 64  # JAX and TensorFlow copy an array that is not aligned so.
-# At most this of an image's time is under Python's lock, which more cores do not shorten.
+# The most time that an image spends under Python's lock. More cores do not shorten that part.
 SECONDS_IN_SERIES = 25e-6
 
 
@@ -42,7 +43,8 @@ def training_batches(
     """Everything that the training step takes, for each of `steps`."""
     fill = training_fill(batches.config, pixels)
     fills = (fill(batches.pictures(step, own)) for step in steps)
-    images = in_parallel(fills, (own.stop - own.start) * batches.width, shape_of(batches.config))
+    count = (own.stop - own.start) * batches.width
+    images = in_parallel(fills, count, shape_of(batches.config), channels=pixels.shape[2])
 
     def joined() -> Generator[dict[str, Any], None, None]:
         with closing(images):
@@ -54,11 +56,13 @@ def training_batches(
 
 def training_fill(config: Config, pixels: Pixels) -> Callable[[Pictures], Fill]:
     """From a batch's pictures to the work on them: the crop and the warp, then the user's function."""
-    augment, shape = augment_of(config), shape_of(config)
+    augment = augment_of(config)
+    shape = shape_of(config)
     function = None if augment.function is None else own_function.in_place(augment.function, shape)
 
     def of_batch(pictures: Pictures) -> Fill:
-        rows, keys = pictures.rows, pictures.geometry
+        rows = pictures.rows
+        keys = pictures.geometry
         place = _warping(config, keys) if warps(augment) or config.crop_from else _centring
 
         def fill(out: np.ndarray, part: slice) -> None:
@@ -75,7 +79,8 @@ def prediction_images(
     batches: PredictionBatches, pixels: Pixels, own: slice
 ) -> Generator[np.ndarray, None, None]:
     """Each batch `host_views` times in a row, decoded once."""
-    config, count = batches.config, own.stop - own.start
+    config = batches.config
+    count = own.stop - own.start
 
     def decoding(rows: np.ndarray) -> Fill:
         return lambda out, part: _centring(pixels.get(rows[part]), out, part)
@@ -100,15 +105,17 @@ def prediction_images(
 def decode_ahead(pixels: Pixels, until: Callable[[], bool]) -> None:
     """Fill the cache while there is nothing else to do, as when the steps compile."""
     rows = np.arange(pixels.cached)
-    for start in range(0, len(rows), stride := _IMAGES_A_TASK * threads_for(machine.cores())):
+    threads = threads_for(machine.cores())
+    stride = _IMAGES_A_TASK * threads
+    for start in range(0, len(rows), stride):
         if until():
             return
-        parts = np.array_split(rows[start : start + stride], threads_for(machine.cores()))
+        parts = np.array_split(rows[start : start + stride], threads)
         list(_pool().map(pixels.get, parts))
 
 
 def in_parallel(
-    fills: Iterable[Fill], count: int, shape: tuple[int, int]
+    fills: Iterable[Fill], count: int, shape: tuple[int, int], channels: int = 3
 ) -> Generator[np.ndarray, None, None]:
     """A batch of `count` images from each of `fills`, in their order."""
     check_room(count, shape)
@@ -117,13 +124,15 @@ def in_parallel(
     spare: list[np.ndarray] = []
 
     def finished() -> np.ndarray:
-        for task in pending[0][1]:
+        batch, tasks = pending[0]
+        for task in tasks:
             task.result()
-        return pending.popleft()[0]
+        pending.popleft()  # Only now, so that after an error the batch's other tasks are waited for.
+        return batch
 
     try:
         for fill in fills:
-            out = _recycled(spare, (count, *shape, 3))
+            out = _recycled(spare, (count, *shape, channels))
             pending.append((out, [_pool().submit(fill, out[part], part) for part in parts]))
             if len(pending) > ahead:
                 yield finished()
@@ -134,9 +143,14 @@ def in_parallel(
 
 
 def _recycled(spare: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """Its memory joins `spare` when its last view is gone. Touching new pages costs more than the warp."""
-    memory = spare.pop() if spare else np.empty(math.prod(shape) + _ALIGNMENT, np.uint8)
-    lent = np.frombuffer(memory.data, np.uint8, math.prod(shape), -memory.ctypes.data % _ALIGNMENT)
+    """An aligned array, whose memory goes back to `spare` when its last view is gone.
+
+    Memory is reused because touching new pages costs more than the warp.
+    """
+    size = math.prod(shape)
+    memory = spare.pop() if spare else np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    lent = np.frombuffer(memory.data, np.uint8, size, offset)
     weakref.finalize(lent, spare.append, memory)
     return lent.reshape(shape)
 
@@ -159,16 +173,18 @@ def share_out(cores: int, count: int, shape: tuple[int, int]) -> tuple[list[slic
     step = min(max(_PIXELS_A_TASK // math.prod(shape), 1), _IMAGES_A_TASK)
     parts = [slice(start, min(start + step, count)) for start in range(0, count, step)]
     wanted = -(-2 * threads_for(cores) // len(parts))
-    return parts, max(1, min(wanted, _BYTES_AHEAD // (count * 3 * math.prod(shape))))
+    affordable = _BYTES_AHEAD // (count * 3 * math.prod(shape))
+    return parts, max(1, min(wanted, affordable))
 
 
 def own_part(arrays: Any, own: slice | np.ndarray, examples: int | None = None) -> Any:
     """These rows of each array; or these of its `examples`, each of which may have several rows."""
     if isinstance(arrays, list):
-        return [own_part(one, own, examples) for one in arrays]
+        return [own_part(values, own, examples) for values in arrays]
     if isinstance(arrays, dict):
-        return {name: own_part(one, own, examples) for name, one in arrays.items()}
-    return arrays.reshape(examples or len(arrays), -1, *arrays.shape[1:])[own].reshape(-1, *arrays.shape[1:])
+        return {name: own_part(values, own, examples) for name, values in arrays.items()}
+    by_example = arrays.reshape(examples or len(arrays), -1, *arrays.shape[1:])
+    return by_example[own].reshape(-1, *arrays.shape[1:])
 
 
 def _warping(config: Config, keys: np.ndarray) -> Callable[[Any, np.ndarray, slice], None]:
@@ -177,11 +193,12 @@ def _warping(config: Config, keys: np.ndarray) -> Callable[[Any, np.ndarray, sli
     return lambda sources, out, part: on_host.warp(sources, out, drawn, part, augment.interpolation)
 
 
-def _centring(sources: Any, out: np.ndarray, part: slice) -> None:
+def _centring(sources: list[np.ndarray], out: np.ndarray, part: slice) -> None:
     height, width = out.shape[1:3]
-    top, left = (sources[0].shape[0] - height) // 2, (sources[0].shape[1] - width) // 2
+    top = (sources[0].shape[0] - height) // 2
+    left = (sources[0].shape[1] - width) // 2
     for image, source in zip(out, sources, strict=True):
-        image[:] = source[top : top + height, left : left + width]
+        on_host.copy(source[top : top + height, left : left + width], image)
 
 
 def threads_for(cores: int) -> int:

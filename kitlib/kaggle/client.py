@@ -115,9 +115,9 @@ def push(
     _check_name("name", name, "new")
     check_choice("accelerator", accelerator, _MACHINES)
     inputs = {
-        "competition_sources": [_check_name("competitions", x, "competition") for x in as_list(competitions)],
-        "dataset_sources": [_check_name("datasets", x, "input") for x in as_list(datasets)],
-        "kernel_sources": [_check_name("notebooks", x, "input") for x in as_list(notebooks)],
+        "competition_sources": _check_names("competitions", competitions, "competition"),
+        "dataset_sources": _check_names("datasets", datasets, "input"),
+        "kernel_sources": _check_names("notebooks", notebooks, "input"),
     }
     text = _notebook_to_push(local_path("notebook", notebook))
     with session(f"push {name}") as api, tempfile.TemporaryDirectory(prefix="kitlib-") as staging:
@@ -169,7 +169,9 @@ def status(notebook: str) -> str:
     if answer.failure_message:
         warn(f"{notebook} failed on Kaggle: {answer.failure_message}")
     state = answer.status.name.lower()
-    return "cancelled" if state.startswith("cancel") else "queued" if state == "new_script" else state
+    if state.startswith("cancel"):
+        return "cancelled"
+    return "queued" if state == "new_script" else state
 
 
 def submit(
@@ -216,6 +218,10 @@ def _check_name(argument: str, value: str, form: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(pattern, value):
         raise KitError(f"{argument}={value!r} is not a valid name on Kaggle. Give {expected}.")
     return value
+
+
+def _check_names(argument: str, values: str | Iterable[str], form: str) -> list[str]:
+    return [_check_name(argument, value, form) for value in as_list(values)]
 
 
 def _inside(name: str) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from kitlib._errors import KitError
 from kitlib._optional import require
+from kitlib.kaggle.checks import Checks
 
 _VARIABLES = ("KAGGLE_API_TOKEN", "KAGGLE_USERNAME", "KAGGLE_KEY")
 _CLIENT = "kaggle.api.kaggle_api_extended"
@@ -26,7 +26,8 @@ _SIGN_IN = (
 @contextmanager
 def session(action: str, *, competition: str | None = None, anonymous: bool = False) -> Iterator[Any]:
     """Yield a signed-in `KaggleApi`. Any failure in the block reads "Could not <action>: ..."."""
-    api, secrets = None, _colab_secrets()
+    api = None
+    secrets = _colab_secrets()
     try:
         with _signing_in(secrets):
             api = _new_client()
@@ -94,16 +95,26 @@ def _colab_secrets() -> dict[str, str]:
 def _signing_in(secrets: dict[str, str]) -> Iterator[None]:
     """The client reads secrets only from the environment, where `!env` would show them if they stayed."""
     changes = {**secrets, "VERBOSE": "", "VERBOSE_OUTPUT": ""}  # A verbose client prints its headers.
-    # Without credentials it calls exit(), which closes stdin.
-    with patch.dict(os.environ, changes), patch("sys.stdin", io.StringIO()), redirect_stdout(io.StringIO()):
-        yield
+    environment = dict(os.environ)
+    stdin = sys.stdin
+    try:
+        os.environ.update(changes)
+        sys.stdin = io.StringIO()  # Without credentials the client calls exit(), which closes stdin.
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        sys.stdin = stdin
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 def _new_client() -> Any:
     # Importing `kaggle` signs in, and in 2.0.2 a failure ends the import. Its classes are loaded by then.
     with suppress(Exception, SystemExit):
         require(_CLIENT, "Talking to Kaggle")
-    api = require(_CLIENT, "Talking to Kaggle").KaggleApi()
+    client = require(_CLIENT, "Talking to Kaggle").KaggleApi
+    api = type("CheckedApi", (Checks, client), {})()
     api.config_values = {}
     api.args = [argument for argument in api.args if argument != "--verbose"]
     if not os.path.exists(api.config):  # The path was fixed at import, perhaps before ~/.kaggle was made.
@@ -120,6 +131,8 @@ def _explain(error: Exception, competition: str | None, signed_in: bool) -> str:
         if kinds & {"ConnectionError", "Timeout", "ChunkedEncodingError"}:
             internet = "in a Kaggle notebook, switch on Internet in the session options"
             return f"the connection to Kaggle failed. Check the network ({internet}) and try again."
+        if str(error).startswith("Upload unsuccessful"):
+            return "the upload failed. Run the same call again."
         return f"the client stopped with {type(error).__name__}: {error}. Correct that and try again."
 
     said = _body(cause.response).get("message")

@@ -9,7 +9,7 @@ from typing import Any
 
 from kitlib._errors import KitError
 from kitlib._files import explaining_write_errors
-from kitlib.kaggle.downloading import check_disk
+from kitlib.kaggle.checks import check_disk
 from kitlib.kaggle.session import full_name, http_status, session
 
 _CREDENTIAL_FILES = ("kaggle.json", "access_token", "access_token.txt")
@@ -52,7 +52,6 @@ def upload(files: Mapping[str, Path], name: str, notes: str) -> str:
         if existing is not None and not existing.is_private:
             raise KitError(f"{ref} is public, and kitlib publishes only privately. Choose another name.")
         _stage(files, ref, Path(staging))
-        _stop_at_a_failed_upload(api, ref)
         if existing is None:
             answer = api.dataset_create_new(staging, public=False, convert_to_csv=False)
         else:
@@ -90,16 +89,3 @@ def _stage(files: Mapping[str, Path], ref: str, staging: Path) -> None:
         with zipfile.ZipFile(staging / "files.zip", "w", strict_timestamps=False) as archive:
             for name, path in files.items():
                 archive.write(path, name)
-
-
-def _stop_at_a_failed_upload(api: Any, ref: str) -> None:
-    """Client 2.0.2 would go on to create an empty version."""
-    upload_blob = api._upload_blob
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        token = upload_blob(*args, **kwargs)
-        if token is None:
-            raise KitError(f"Could not publish {ref}: the upload failed. Run the same call again.")
-        return token
-
-    api._upload_blob = checked

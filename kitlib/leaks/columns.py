@@ -1,93 +1,128 @@
-"""Columns that a model must not learn from: those the test set lacks, and those that give the label away."""
+"""The one reading of a table's other columns: each is an input, a group or neither, for a reason."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from kitlib._errors import KitError
 from kitlib.data.records.foreign import SHARD_COLUMN
-from kitlib.data.tables.table import FOLD, Table, group_keys, label_matrix, target_columns, task_of
-from kitlib.tasks.metrics import score
+from kitlib.data.tables.cells import check_categories
+from kitlib.data.tables.table import FOLD, Table, take, target_columns
+from kitlib.leaks.coverage import STUB_ROWS, Values
+from kitlib.leaks.giveaways import is_copy_of_label, predictive_among
+from kitlib.leaks.groups import Groups, find_groups, units_of
 
-_LEAST_AUC = 0.95
-_LEAST_ROWS = 5  # With fewer on one side of a label, any column can separate it by chance.
-_PARTS = 5
-_BINS = 64
-_MOST_LABELS = 128
-
-
-def training_only_columns(train: Table, test: Table) -> tuple[str, ...]:
-    """A column that the test table has, but leaves empty, counts too."""
-    filled = {str(name).casefold() for name in test.frame if test.frame[name].notna().any()}
-    lacking = (name for name in _feature_columns(train) if str(name).casefold() not in filled)
-    return tuple(name for name in lacking if train.frame[name].notna().any())
+INPUT = "input"
+GROUP = "group"
+NEITHER = "left out"
+NAMES_ROWS = "is text that differs from row to row"
+_SAMPLED_ROWS = 50_000
 
 
-def predictive_columns(train: Table) -> dict[str, float]:
-    """The columns that alone predict the label nearly perfectly, each with its AUC, best first.
+class Column(NamedTuple):
+    """`reason` continues the column's name. A column that `misleads` is refused even if it is asked for."""
 
-    For numbers and grades, the AUC is that of telling the upper half from the lower.
-    """
-    if train.task is None:
-        return {}
-    task, labels = task_of(train), label_matrix(train)
-    labels = np.column_stack(list(map(_upper_half, labels.T))) if task.scaled else task.decisions(labels)
-    fewer = np.minimum(labels.sum(axis=0), (~labels).sum(axis=0))
-    commonest = np.sort(np.argsort(-fewer, kind="stable")[:_MOST_LABELS])
-    labels = labels[:, commonest[fewer[commonest] >= _LEAST_ROWS]]
-    if not labels.size:
-        return {}
-    groups = pd.factorize(group_keys(train), sort=True)[0]
-    parts = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % _PARTS
-    found = {}
-    for name in _feature_columns(train):
-        aucs = _aucs(train.frame[name], labels, parts)
-        auc = max(aucs) if train.task in ("multilabel", "regression") else float(np.mean(aucs))
-        if auc >= _LEAST_AUC:
-            found[name] = auc
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
+    kind: str
+    use: str
+    reason: str
+    misleads: bool = False
 
 
-def _upper_half(values: np.ndarray) -> np.ndarray:
-    """Those at the median go to the side that leaves the halves more even."""
-    middle = np.median(values)
-    return min(values > middle, values >= middle, key=lambda half: abs(half.mean() - 0.5))
+class Reading(NamedTuple):
+    columns: dict[str, Column]
+    groups: Groups
+
+    def used_as(self, use: str) -> list[str]:
+        return [name for name, column in self.columns.items() if column.use == use]
 
 
-def _feature_columns(table: Table) -> list[str]:
-    roles = {table.id, FOLD, SHARD_COLUMN, *(target_columns(table) if table.task else ())}
+def other_columns(table: Table) -> list[str]:
+    """Those that have no role."""
+    roles = {table.id, table.group, table.case, table.weight, FOLD, SHARD_COLUMN, *target_columns(table)}
     return [name for name in table.frame if name not in roles]
 
 
-def _aucs(column: pd.Series, labels: np.ndarray, parts: np.ndarray) -> list[float]:
-    """How well the column predicts each label: as categories, or as a number if that does better."""
-    present = column.notna().to_numpy()
-    numbers = None
-    if column.dtype.kind in "iuf" and present.any():
-        ranks = column.rank().fillna((present.sum() + 1) / 2)
-        numbers = ranks.to_numpy(dtype="float64")
-        if column.dtype.kind != "f" and column.is_unique and np.ptp(column.dropna().to_numpy()) < len(column):
-            return [0.5]  # A running number is an id, even where the table is sorted by its label.
-        many = column.nunique() > 4 * _BINS
-        codes = pd.factorize(numbers * _BINS // len(numbers) if many else numbers)[0]
-    else:
-        codes = pd.factorize(column.astype(str))[0]
-    codes = np.where(present, codes + 1, 0)
-
-    aucs = []
-    for label in labels.T:
-        auc = score(label, _held_out_rates(codes, label, parts))
-        if numbers is not None:
-            direct = score(label, numbers)
-            auc = max(auc, direct, 1 - direct)
-        aucs.append(auc)
-    return aucs
+def values_in(ours: pd.DataFrame, test: Table | None, group: str | None) -> dict[str, Values]:
+    """Each of these training columns, beside the test table's. `group` is the training table's."""
+    theirs = pd.DataFrame() if test is None else test.frame
+    draws = _draws(test, group)
+    return {name: Values(ours[name], theirs.get(name), draws) for name in ours}
 
 
-def _held_out_rates(codes: np.ndarray, label: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """The label's rate for each row's value among other groups, so that memorising ids earns nothing."""
-    cells, shape = parts * (codes.max() + 1) + codes, (_PARTS, codes.max() + 1)
-    rows = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
-    hits = np.bincount(cells, label, rows.size).reshape(shape)
-    rows, hits = rows.sum(axis=0) - rows, hits.sum(axis=0) - hits
-    # An unseen value gets the rate of all rows that have a value: being filled in can be the leak.
-    usual = hits[:, 1:].sum(axis=1, keepdims=True) / np.maximum(rows[:, 1:].sum(axis=1, keepdims=True), 1)
-    return np.where(rows > 0, hits / np.maximum(rows, 1), usual)[parts, codes]
+def _draws(test: Table | None, group: str | None) -> int:
+    """How many groups or cases the test table has, or else rows."""
+    if test is None:
+        return 0
+    units = (test.frame[name] for name in (test.case, group) if name in test.frame)
+    return min((cells.nunique() + cells.isna().sum() for cells in units), default=len(test))
+
+
+def read_columns(train: Table, test: Table | None, names: Sequence[str], folds: int | None = None) -> Reading:
+    """Read these columns. Groups are looked for among them only if the number of `folds` is given."""
+    values = values_in(train.frame[list(names)], test, train.group)
+    # Of a long table's measurements, some rows say enough.
+    sampled = np.arange(0, len(train), len(train) // _SAMPLED_ROWS + 1)
+    measured = [name for name in names if len(sampled) < len(train) and values[name].is_fractional]
+    whole = {name: column for name, column in values.items() if name not in measured}
+    groups = Groups(units_of(train)) if folds is None else find_groups(train, whole, folds)
+    group = train.group or next(iter(groups.kept), None)
+    sample = take(train, sampled) if measured else train
+    values |= values_in(sample.frame[measured], test, group)
+    draws = _draws(test, group)
+    columns = {}
+    for name, column in values.items():
+        column.draws = draws
+        kind = "numbers" if column.is_number else "categories"
+        table, units = (sample, groups.units[sampled]) if name in measured else (train, groups.units)
+        if name in groups.kept:
+            columns[name] = Column(kind, GROUP, _why_grouped(column), misleads=True)
+        elif objection := _objection(column, table, units):
+            columns[name] = Column(kind, NEITHER, *objection)
+        else:
+            columns[name] = Column(kind, INPUT, "has test values that training covers")
+    return Reading(columns, groups)
+
+
+def without_suspects(reading: Reading, train: Table) -> Reading:
+    """For work that nobody watches: only the user knows whether such a column comes before the label."""
+    columns = dict(reading.columns)
+    for name, auc in predictive_among(train, reading.used_as(INPUT)).items():
+        reason = f"predicts the label nearly perfectly (AUC {auc:.3f})"
+        columns[name] = Column(columns[name].kind, NEITHER, reason)
+    return Reading(columns, reading.groups)
+
+
+def _why_grouped(column: Values) -> str:
+    if column.test_count and column.new_share:
+        return f"has values that repeat, and new ones in {column.new_share:.0%} of the test rows"
+    return "has values that repeat, and the test table does not show that it shares them"
+
+
+def _objection(column: Values, train: Table, units: np.ndarray) -> tuple[str, bool] | None:
+    """Why the column is no input, and whether it would mislead."""
+    shortfall = column.shortfall(units)
+    if column.test_count and is_copy_of_label(column.codes, train):
+        return "gives the label away", True
+    rows = len(train)
+    is_text = not column.is_number
+    if is_text and column.test_count and column.count > max(rows / 2, STUB_ROWS):
+        return NAMES_ROWS, True
+    if shortfall:
+        return shortfall
+    if column.count + (column.codes < 0).any() < 2:
+        return "is the same in every row", False
+    if column.ours.dtype.kind in "iu" and column.count == _examples(train):
+        return "numbers the rows", False
+    try:
+        check_categories(column.ours)
+    except KitError:
+        return "holds numbers among words", False
+    if is_text and column.count**2 > max(rows, STUB_ROWS**2):
+        return f"has {column.count:,} values, with too few rows of each to learn from", False
+    return None
+
+
+def _examples(train: Table) -> int:
+    return len(train) if train.case is None else train.frame[train.case].nunique()

@@ -2,7 +2,8 @@
 
 Every picture becomes a small grey thumbnail, and that a short signature which flips and turns leave
 unchanged. All signatures are compared by matrix products. The few close pairs are then checked on
-their thumbnails.
+their thumbnails. Where many pictures look alike, as parts from one production line do, a pair must also be
+much closer than those are.
 """
 
 import os
@@ -21,12 +22,17 @@ from kitlib.data.records.records import Records, stored_images
 
 _SIDE = 32
 _BATCH = 256
-_ROWS, _COLUMNS = 512, 4096  # The block of similarities that exists at one time.
+# The shape of the block of similarities that exists at one time.
+_ROWS = 512
+_COLUMNS = 4096
 # Thousands of copies would make millions of pairs. A few links from each keep them all connected.
 _LINKS = 4
 # Chosen on dermoscopy pictures: copies at 96 px and JPEG quality 75 clear each with room to spare.
 _LEAST_SIGNATURE = 0.94
 _LEAST_SIMILARITY = 0.8
+_CROWD = 3  # A picture that resembles so many others has look-alikes, or is copied many times.
+_COPYING_GAP = 0.6  # What resizing and recompressing leave, which tells those two apart.
+_SHARE_OF_USUAL_GAP = 1 / 3
 
 
 def find_duplicates(sets: Sequence[Records]) -> pd.DataFrame:
@@ -34,7 +40,8 @@ def find_duplicates(sets: Sequence[Records]) -> pd.DataFrame:
     picture_of = pd.factorize(np.concatenate([stored_images(records).checksums for records in sets]))[0]
     rows = pd.DataFrame({"row": np.arange(len(picture_of)), "picture": picture_of})
     is_first = ~rows["picture"].duplicated().to_numpy()
-    linked = rows[is_first | (np.bincount(picture_of)[picture_of] <= _LINKS)]
+    has_few_copies = np.bincount(picture_of)[picture_of] <= _LINKS
+    linked = rows[is_first | has_few_copies]
     exact = linked.merge(rows, on="picture").query("row_x < row_y").assign(similarity=1.0, exact=True)
 
     near = _near_pairs(_thumbnails(sets, is_first)).assign(exact=False)
@@ -49,10 +56,12 @@ def find_duplicates(sets: Sequence[Records]) -> pd.DataFrame:
 
 def _thumbnails(sets: Sequence[Records], wanted: np.ndarray) -> np.ndarray:
     batches = []
-    for records, mask in zip(sets, np.split(wanted, np.cumsum([len(s) for s in sets])[:-1]), strict=True):
+    boundaries = np.cumsum([len(records) for records in sets])[:-1]
+    for records, mask in zip(sets, np.split(wanted, boundaries), strict=True):
         rows = np.flatnonzero(mask)
         batches += [(records, rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH)]
-    thumbnails, done = np.empty((wanted.sum(), _SIDE, _SIDE), "uint8"), 0
+    thumbnails = np.empty((wanted.sum(), _SIDE, _SIDE), "uint8")
+    done = 0
     bar = progress("Reading pictures", len(thumbnails), "images")
     with bar, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for batch in pool.map(lambda batch: _read_thumbnails(*batch), batches):
@@ -64,7 +73,8 @@ def _thumbnails(sets: Sequence[Records], wanted: np.ndarray) -> np.ndarray:
 
 def _read_thumbnails(records: Records, rows: np.ndarray) -> list[np.ndarray]:
     # In two steps, so that the last filter is the same whatever size the record has.
-    first_step, thumbnails = Preprocessing(2 * _SIDE), []
+    first_step = Preprocessing(2 * _SIDE)
+    thumbnails = []
     for row, data in zip(rows, stored_images(records).read(rows), strict=True):
         try:
             grey = resize_image(data, first_step).convert("L")
@@ -79,17 +89,28 @@ def _read_thumbnails(records: Records, rows: np.ndarray) -> list[np.ndarray]:
 
 def _near_pairs(thumbnails: np.ndarray) -> pd.DataFrame:
     count = len(thumbnails)
-    signatures = np.concatenate([_signatures(thumbnails[at : at + _BATCH]) for at in range(0, count, _BATCH)])
+    batches = (thumbnails[start : start + _BATCH] for start in range(0, count, _BATCH))
+    signatures = np.concatenate([_signatures(batch) for batch in batches])
     found = []
-    with progress("Comparing pictures", -(-count // _ROWS), "blocks") as bar:
-        for start in range(0, count, _ROWS):
+    starts = range(0, count, _ROWS)
+    with progress("Comparing pictures", len(starts), "blocks") as bar:
+        for start in starts:
             earlier, later = _candidates(signatures, start, min(start + _ROWS, count))
-            similarity = _similarity(thumbnails[earlier], thumbnails[later])
-            close = similarity >= _LEAST_SIMILARITY
-            found.append((earlier[close], later[close], similarity[close].astype("float64")))
+            found.append((earlier, later, *_compared(thumbnails[earlier], thumbnails[later])))
             bar.update()
     columns = map(np.concatenate, zip(*found, strict=True))
-    return pd.DataFrame(dict(zip(("earlier", "later", "similarity"), columns, strict=True)))
+    pairs = pd.DataFrame(dict(zip(("earlier", "later", "similarity", "gap"), columns, strict=True)))
+    are_look_alikes = (pairs["gap"] > _COPYING_GAP) & (
+        pairs["gap"] > _SHARE_OF_USUAL_GAP * _usual_gaps(pairs)
+    )
+    return pairs[(pairs["similarity"] >= _LEAST_SIMILARITY) & ~are_look_alikes]
+
+
+def _usual_gaps(pairs: pd.DataFrame) -> pd.Series:
+    """For each pair, how far its pictures are from others that resemble them. NaN if few do."""
+    ends = pairs.melt("gap", ["earlier", "later"], value_name="picture").groupby("picture")["gap"]
+    usual = ends.median()[ends.size() >= _CROWD]
+    return np.fmax(pairs["earlier"].map(usual), pairs["later"].map(usual))
 
 
 def _candidates(signatures: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
@@ -99,13 +120,18 @@ def _candidates(signatures: np.ndarray, start: int, stop: int) -> tuple[np.ndarr
     for left in range(0, stop, _COLUMNS):
         block = signatures[start:stop] @ signatures[left : min(left + _COLUMNS, stop)].T
         if left + _COLUMNS > start:
-            block[np.arange(start, stop)[:, None] <= np.arange(left, left + block.shape[1])] = 0
+            not_earlier = np.arange(start, stop)[:, None] <= np.arange(left, left + block.shape[1])
+            block[not_earlier] = 0
         rows = np.flatnonzero(block.max(axis=1) > scores.min(axis=1))
         while len(rows):  # Each round, a row's best remaining column replaces its weakest partner.
-            best, weakest = block[rows].argmax(axis=1), scores[rows].argmin(axis=1)
+            best = block[rows].argmax(axis=1)
+            weakest = scores[rows].argmin(axis=1)
             better = block[rows, best] > scores[rows, weakest]
-            rows, best, weakest = rows[better], best[better], weakest[better]
-            scores[rows, weakest], partners[rows, weakest] = block[rows, best], left + best
+            rows = rows[better]
+            best = best[better]
+            weakest = weakest[better]
+            scores[rows, weakest] = block[rows, best]
+            partners[rows, weakest] = left + best
             block[rows, best] = 0
     return partners[partners >= 0], start + np.nonzero(partners >= 0)[0]
 
@@ -121,8 +147,12 @@ def _signatures(thumbnails: np.ndarray) -> np.ndarray:
     return _unit(np.where(np.tri(8, dtype=bool), np.maximum(sizes, swapped), np.minimum(sizes, swapped)))
 
 
-def _similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """At most 1: the lower of the agreement overall and in the worst parts, in the best orientation."""
+def _compared(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The similarity and the gap of each pair of thumbnails, in the orientation that fits best.
+
+    The similarity, up to 1, is the lower of their agreement overall and their agreement in the worst tiles.
+    The gap is how far their detail differs in the very worst tile, in levels of grey.
+    """
     smooth = _cosines(16).T @ _cosines(16)
     a, b = (_unit(smooth @ _pattern(images) @ smooth).reshape(first.shape) for images in (first, second))
     overall = np.array([np.einsum("nij,nij->n", a, turned) for turned in _orientations(b)])
@@ -130,10 +160,16 @@ def _similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
     # A lens's black rim or padding makes different pictures agree overall, but not in every tile.
     a, b = (_blur(images, 0.6) - _blur(images, 1.2) for images in (first, aligned))
-    difference, energy = (x.reshape(-1, 8, 4, 8, 4).mean(axis=(2, 4)) for x in ((a - b) ** 2, a**2 + b**2))
+    difference = _tile_means((a - b) ** 2)
+    energy = _tile_means(a**2 + b**2)
     tiles = 1 - difference / (energy + 0.6)  # The constant forgives JPEG noise in flat tiles.
     worst = np.sort(tiles.reshape(-1, 64), axis=1)[:, :8].mean(axis=1)
-    return np.minimum(overall.max(axis=0), worst)
+    similarity = np.minimum(overall.max(axis=0), worst).astype("float64")
+    return similarity, np.sqrt(difference.max(axis=(1, 2)))
+
+
+def _tile_means(images: np.ndarray) -> np.ndarray:
+    return images.reshape(-1, 8, 4, 8, 4).mean(axis=(2, 4))
 
 
 def _orientations(images: np.ndarray) -> Iterator[np.ndarray]:

@@ -22,8 +22,8 @@ from kitlib.data.tables.table import (
     hard_labels,
     label_matrix,
 )
-from kitlib.leaks.columns import predictive_columns, training_only_columns
 from kitlib.leaks.duplicates import find_duplicates
+from kitlib.leaks.giveaways import predictive_columns, training_only_columns
 
 _SHOWN = 5
 _NO_PAIRS = {"a": "int64", "b": "int64", "similarity": "float64", "exact": "bool"}
@@ -36,7 +36,8 @@ class Audit(Report):
     Attributes:
         duplicates: A row for each pair of copies: `id_a`, `id_b`, `set_a`, `set_b`, `similarity`,
             `exact` (the same bytes), `crosses` (folds or sets) and `conflict` (their labels differ).
-        shared_ids: Each `id` that is in several sets, and those `places`.
+        shared_ids: Each `id` that is in several sets, and those `places`. Where the test set's pictures
+            are given, its ids count only if their pictures are copies too.
         shared_groups: Each `group` or case that is in several folds or sets, and those `places`.
         training_only_columns: The columns that the test set lacks.
         predictive_columns: The columns that alone predict the label nearly perfectly, with their AUC.
@@ -114,24 +115,29 @@ def audit(train: Records | Table, test: Records | Table | None = None, external:
     """
     given = _name_sets(train, test, external)
     sets = {name: getattr(item, "records", item) for name, item in given.items()}
-    tables = {name: table_of_source(one) for name, one in sets.items()}
-    records = {name: one for name, one in sets.items() if isinstance(one, Records)}
+    tables = {name: table_of_source(source) for name, source in sets.items()}
+    records = {name: source for name, source in sets.items() if isinstance(source, Records)}
     main = tables["train"]
     rows = pd.concat([_describe(name, table, main) for name, table in tables.items()], ignore_index=True)
     relabelled = [name for name, item in given.items() if getattr(item, "labels", None)]
     rows.loc[rows["set"].isin(relabelled), "label"] = None  # Their own labels mean something else.
 
     ungrouped = [name for name in tables if rows.loc[rows["set"] == name, "group"].isna().all()]
+    without_pictures = [name for name in sets if name not in records]
     unchecked = {
         "folds, since the table has none yet": FOLD not in main.frame,
         "the test set and training-only columns, since no test set was given": test is None,
         f"groups in {some(ungrouped)}, for lack of a group column": ungrouped,
-        f"pictures in {some(n for n in sets if n not in records)}, which needs Records": records != sets,
+        f"pictures in {some(without_pictures)}, which needs Records": without_pictures,
         "labels, since the table has none": main.task is None,
     }
+    duplicates = _duplicates(list(records.values()), rows[rows["set"].isin(list(records))])
+    named = rows.assign(id=bare_ids(rows["id"]))
+    if records.keys() >= {"train", "test"}:
+        named = named[(named["set"] != "test") | named["id"].isin(_names_of_one_picture(duplicates))]
     return Audit(
-        duplicates=_duplicates(list(records.values()), rows[rows["set"].isin(list(records))]),
-        shared_ids=_shared(rows.assign(id=bare_ids(rows["id"])), "id"),
+        duplicates=duplicates,
+        shared_ids=_shared(named, "id"),
         shared_groups=_shared(rows, "group"),
         training_only_columns=() if test is None else training_only_columns(main, tables["test"]),
         predictive_columns=predictive_columns(main),
@@ -141,7 +147,7 @@ def audit(train: Records | Table, test: Records | Table | None = None, external:
     )
 
 
-def _name_sets(train: object, test: object, external: Any) -> dict[str, Any]:
+def _name_sets(train: object, test: object, external: object) -> dict[str, Any]:
     if not isinstance(external, Iterable) or isinstance(external, str | pd.DataFrame):
         external = [] if external is None else [external]
     given = {"train": train} if test is None else {"train": train, "test": test}
@@ -155,10 +161,11 @@ def _name_sets(train: object, test: object, external: Any) -> dict[str, Any]:
 
 def _describe(name: str, table: Table, train: Table) -> pd.DataFrame:
     """Each row's id, set, place (its fold or set), group and label. The last two can be missing."""
-    place: Any = name
+    place: str | np.ndarray = name
     if name == "train" and FOLD in table.frame:
         place = "fold " + fold_numbers(table).astype(str).astype(object)
-    group, label = _groups(table, train), _labels(table, train)
+    group = _groups(table, train)
+    label = _labels(table, train)
     columns = {"id": table.ids, "set": name, "place": place, "group": group, "label": label}
     return pd.DataFrame(columns, dtype=object)
 
@@ -174,7 +181,8 @@ def _groups(table: Table, train: Table) -> np.ndarray | None:
     known = ~keys.str.startswith(f"{NO_GROUP}id:").to_numpy(dtype=bool)
     keys = keys.str.removeprefix(NO_GROUP)
     # Read as a number, the group "007" is 7, or 7.0 if some are missing.
-    if table.group is not None and (column := table.frame[table.group]).dtype.kind in "iuf":
+    if table.group is not None and table.frame[table.group].dtype.kind in "iuf":
+        column = table.frame[table.group]
         spellings = pd.unique(group_keys(train))
         spelling_of = dict(zip(pd.to_numeric(spellings, errors="coerce"), spellings, strict=True))
         keys[:] = [spelling_of.get(number, key) for number, key in zip(column, keys, strict=True)]
@@ -185,7 +193,8 @@ def _labels(table: Table, train: Table) -> np.ndarray | None:
     """Text that is equal for equal labels, where the set is labelled in the same way as the training set."""
     if table.task is None or table.task != train.task:
         return None
-    theirs, ours = set(table.classes), set(train.classes)
+    theirs = set(table.classes)
+    ours = set(train.classes)
     if table.task in ("multiclass", "ordinal"):
         return np.array(table.classes, object)[class_numbers(table)] if theirs <= ours else None
     if table.task != "binary" and theirs != ours:
@@ -193,23 +202,33 @@ def _labels(table: Table, train: Table) -> np.ndarray | None:
     names = np.array(["positive"] if table.task == "binary" else table.classes, object)
     order = np.argsort(names)
     if table.task == "regression":
-        return (label_matrix(table)[:, order].astype(str).astype(object) + "\n").sum(axis=1)
-    return np.where(hard_labels(table)[:, order], names[order] + "\n", "").sum(axis=1)
+        lines = label_matrix(table)[:, order].astype(str).astype(object) + "\n"
+    else:
+        lines = np.where(hard_labels(table)[:, order], names[order] + "\n", "")
+    return lines.sum(axis=1)  # Adding text joins it.
+
+
+def _names_of_one_picture(duplicates: pd.DataFrame) -> np.ndarray:
+    """A test set may number its files as training does. Only an id with the same picture is then shared."""
+    first, second = (bare_ids(duplicates[side]) for side in ("id_a", "id_b"))
+    return first[first == second]
 
 
 def _missing_slots(tables: dict[str, Table]) -> pd.DataFrame:
     slotted = {name: table for name, table in tables.items() if table.slot}
-    every = {slot for table in slotted.values() for slot in table.frame[table.slot]}
-    rows = [
-        (case, name, ", ".join(sorted(map(str, every - slots))))
-        for name, table in slotted.items()
-        for case, slots in table.frame.groupby(table.case)[table.slot].agg(set).items()
-        if slots != every
-    ]
+    all_slots = {slot for table in slotted.values() for slot in table.frame[table.slot]}
+    rows = []
+    for name, table in slotted.items():
+        slots_by_case = table.frame.groupby(table.case)[table.slot].agg(set)
+        for case, slots in slots_by_case.items():
+            if slots != all_slots:
+                missing = sorted(map(str, all_slots - slots))
+                rows.append((case, name, ", ".join(missing)))
     return pd.DataFrame(rows, columns=["case", "set", "slots"])
 
 
 def _shared(rows: pd.DataFrame, key: str) -> pd.DataFrame:
+    """Each value of the column `key` that is in several folds or sets, and those places."""
     seen = rows[[key, "place"]].dropna().drop_duplicates()
     seen = seen[seen[key].duplicated(keep=False)]
     places: dict[str, list[str]] = {}

@@ -23,7 +23,7 @@ _BUILT_IN: dict[str, type[BuiltIn]] = {
 
 
 def backbone_of(config: Config, architecture: str | None = None, earlier: str | None = None) -> Backbone:
-    """With the `architecture` that a run stored, no function of the user's is called.
+    """The backbone that the config names. Given a run's stored `architecture`, it calls no user's function.
 
     `earlier` is the architecture of the run whose weights it is to start from.
     """
@@ -32,8 +32,9 @@ def backbone_of(config: Config, architecture: str | None = None, earlier: str | 
     if isinstance(config.backbone, str):
         return built_in(config.backbone, config.pool, config.drop_path)
     made = architecture or call_function(config)
-    is_keras = isinstance(made, str | keras.Model)
-    return OwnBackbone(config, made) if is_keras else TranslatedBackbone(config, None)
+    if isinstance(made, str | keras.Model):
+        return OwnBackbone(config, made)
+    return TranslatedBackbone(config, None)
 
 
 def built_in(name: str, pool: str | None = None, drop_path: float | None = None) -> BuiltIn:

@@ -35,23 +35,28 @@ def pointwise_conv(x: Array, kernel: Array) -> Array:
 
 
 def widened(x: Array) -> Array:
-    """In at least float32."""
+    """The array in float32, or in its own precision if that is wider."""
     return x.astype(jnp.promote_types(x.dtype, "float32"))
 
 
 def _by_platform(usual: _Convolution, cpu: _Convolution, cpu_gradients: _Gradients) -> _Convolution:
-    """Choose at lowering. Left to differentiate that choice, JAX would keep what either kernel needs."""
+    """A convolution that uses `cpu` on a CPU and `usual` elsewhere, as chosen when it is compiled.
+
+    It has gradients of its own, because JAX's would keep in memory what both kernels need.
+    """
 
     @jax.custom_vjp
     def convolution(x: Array, kernel: Array) -> Array:
         return lax.platform_dependent(x, kernel, cpu=cpu, default=usual)
 
-    convolution.defvjp(
-        lambda x, kernel: (convolution(x, kernel), (x, kernel)),
-        lambda inputs, upstream: lax.platform_dependent(
-            *inputs, upstream, cpu=cpu_gradients, default=partial(_transposes, usual)
-        ),
-    )
+    def forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+        return convolution(x, kernel), (x, kernel)
+
+    def backward(inputs: tuple[Array, Array], upstream: Array) -> tuple[Array, Array]:
+        usual_gradients = partial(_transposes, usual)
+        return lax.platform_dependent(*inputs, upstream, cpu=cpu_gradients, default=usual_gradients)
+
+    convolution.defvjp(forward, backward)
     return convolution
 
 
@@ -68,7 +73,9 @@ def _convolve(x: Array, kernel: Array, stride: int = 1, groups: int = 1, padding
 
 
 def _product(x: Array, kernel: Array) -> Array:
-    return (x.reshape(-1, x.shape[-1]) @ kernel.reshape(kernel.shape[2:])).reshape(*x.shape[:-1], -1)
+    pixels = x.reshape(-1, x.shape[-1])
+    matrix = kernel.reshape(kernel.shape[2:])
+    return (pixels @ matrix).reshape(*x.shape[:-1], -1)
 
 
 def _shifted(x: Array, kernel: Array, stride: int, padding: _Padding) -> Array:

@@ -15,8 +15,11 @@ _ATTENTION_WIDTH = 64
 
 @serializable
 class Fusion(keras.layers.Layer):
-    """From features [case × image, ..., channel], `present` [case, image] and any scores of the images, to
-    each case's features and each image's share of the attention."""
+    """Joins the features of each case's images in the way that `how` names.
+
+    It takes the features [case × image, ..., channel], `present` [case, image] and, for attention, a score
+    for each image. It gives each case's features, and each image's share of the attention.
+    """
 
     def __init__(self, how: str, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -26,12 +29,15 @@ class Fusion(keras.layers.Layer):
         features, present, *scores = inputs
         features = features.reshape(*present.shape, *features.shape[1:])
         spread = (*present.shape, *[1] * (features.ndim - 2))
-        real, lowest = present.reshape(spread) > 0, jnp.finfo(features.dtype).min
-        shares = jax.nn.softmax(
-            jnp.where(present > 0, scores[0].reshape(present.shape) if scores else 0, lowest)
-        )
+        real = present.reshape(spread) > 0
+        lowest = jnp.finfo(features.dtype).min
+        is_present = present > 0
+        image_scores = scores[0].reshape(present.shape) if scores else 0
+        shares = jax.nn.softmax(jnp.where(is_present, image_scores, lowest))
         if self.how == "max":
-            return [jnp.where(real.any(axis=1), features.max(axis=1, where=real, initial=lowest), 0), shares]
+            has_images = real.any(axis=1)
+            largest = features.max(axis=1, where=real, initial=lowest)
+            return [jnp.where(has_images, largest, 0), shares]
         features = jnp.where(real, features, 0)
         if self.how != "concat":
             return [(features * shares.reshape(spread)).sum(axis=1), shares]
@@ -40,8 +46,11 @@ class Fusion(keras.layers.Layer):
         return [by_slot.reshape(*by_slot.shape[:-2], -1), shares]
 
     def compute_output_shape(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
-        (_, *sides, channels), (cases, images) = shapes[:2]
-        return [(cases, *sides, images * (channels + 1) if self.how == "concat" else channels), shapes[1]]
+        _, *sides, channels = shapes[0]
+        cases, images = shapes[1]
+        if self.how == "concat":  # Each slot has one more channel, which says whether its image is missing.
+            channels = images * (channels + 1)
+        return [(cases, *sides, channels), shapes[1]]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "how": self.how}
@@ -58,11 +67,16 @@ def fused(features: Tensor, present: Tensor, how: str) -> list[Tensor]:
 
 
 def keep_padding_out_of_batch_norm(backbone: keras.Model) -> None:
-    """Keras's own masks would have to pass through every layer, and most drop them."""
+    """Make every batch norm take its statistics from the real images alone.
+
+    Keras's own masks would have to pass through every layer, and most drop them.
+    """
 
     def replace_moments(layer: keras.layers.BatchNormalization) -> None:
-        def of_real_images(x: Tensor, mask: Tensor) -> tuple[Any, ...]:
-            return moments(x, [axis for axis in range(x.ndim) if axis != layer.axis % x.ndim])[:2]
+        def of_real_images(x: Tensor, mask: Tensor) -> tuple[jax.Array, jax.Array]:
+            other_axes = [axis for axis in range(x.ndim) if axis != layer.axis % x.ndim]
+            mean, variance, _ = moments(x, other_axes)
+            return mean, variance
 
         layer._moments = of_real_images
 

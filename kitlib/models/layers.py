@@ -48,7 +48,8 @@ class InputScaling(keras.layers.Layer):
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         fixed = partial(self.add_weight, shape=(3,), initializer="zeros", trainable=False, autocast=False)
-        self.mean, self.deviation = fixed(name="mean"), fixed(name="deviation")
+        self.mean = fixed(name="mean")
+        self.deviation = fixed(name="deviation")
         self.set_weights([np.array(values, "float32") for values in IMAGENET_SCALING])
 
     def call(self, images: Tensor) -> Tensor:
@@ -64,7 +65,9 @@ class Depthwise(keras.layers.Layer):
 
     def __init__(self, kernel_size: int, stride: int = 1, use_bias: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.kernel_size, self.stride, self.use_bias = kernel_size, stride, use_bias
+        self.kernel_size = kernel_size
+        self.stride = stride
+        self.use_bias = use_bias
 
     def build(self, input_shape: Sequence[int]) -> None:
         shape = (self.kernel_size, self.kernel_size, input_shape[-1], 1)
@@ -142,8 +145,9 @@ class GeneralizedMean(keras.layers.Layer):
 def pooled(x: Tensor, pool: str | None, name: str = "pool") -> Tensor:
     if pool == "none":
         return x
-    others = {"max": keras.layers.GlobalMaxPooling2D, "gem": GeneralizedMean}
-    return others.get(pool or "avg", keras.layers.GlobalAveragePooling2D)(name=name)(x)
+    poolings = {"max": keras.layers.GlobalMaxPooling2D, "gem": GeneralizedMean}
+    pooling = poolings.get(pool or "avg", keras.layers.GlobalAveragePooling2D)
+    return pooling(name=name)(x)
 
 
 def dropped(branch: Tensor, rate: float, name: str) -> Tensor:
@@ -159,7 +163,7 @@ def conv(x: Tensor, channels: int, kernel: int, stride: int = 1, *, name: str, *
 
 @contextmanager
 def building(precision: str, seed: int, *, on_host: bool = True) -> Iterator[None]:
-    """Build seeded and in `precision`, and leave Keras's globals as they were.
+    """Inside, layers are built with this seed and precision. Keras's globals are restored afterwards.
 
     The kit's steps place their own copies of the weights, so the originals stay in the host's memory.
     """

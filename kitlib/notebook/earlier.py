@@ -26,16 +26,21 @@ from kitlib.data.records.opening import open_any
 from kitlib.data.records.records import stored_images
 from kitlib.data.tables.table import FOLD, Table, fold_numbers
 from kitlib.entry.journal import ENTRY
-from kitlib.entry.loading import load_blend
+from kitlib.members.base import Member, without_test
+from kitlib.members.pool import line_up
+from kitlib.members.saving import kind_in
 from kitlib.notebook.layouts import record_files, record_places
 from kitlib.notebook.places import subfolders
 from kitlib.runs.collection import merge_runs
-from kitlib.runs.run import Run, why_unscored, without_test
-from kitlib.scoring.combining.saving import kind_in
-from kitlib.scoring.pool import line_up
+from kitlib.runs.loading import holds_member, load_blend, open_member
+from kitlib.runs.probing.probe import Probe
+from kitlib.runs.run import Run, why_incomplete
 from kitlib.store.folder import RunFolder
 
-FOLDS, CHOICES, BASELINE = "folds.json", "choices.json", "first_entry"
+FOLDS = "folds.json"
+CHOICES = "choices.json"
+BASELINE = "first_entry"
+PACKED = "member"  # In what `Workspace.pack` gathers.
 _VERSION = 1
 
 
@@ -55,10 +60,11 @@ class RecordPair:
 
 def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
     """The kit's own and public records that hold images of `test`, in the order of `bases`."""
-    wanted, found = set(bare_ids(test.ids)), []
+    wanted = set(bare_ids(test.ids))
+    found = []
     for base in bases:
         inside = (*subfolders(base / "records"), *subfolders(base))
-        sized = (one for one in inside if re.fullmatch(r"\d+(x\d+)?", one.name))
+        sized = (folder for folder in inside if re.fullmatch(r"\d+(x\d+)?", folder.name))
         for folder in (*sized, *record_places(base)):
             try:
                 pair, ids = _peek(folder)
@@ -72,7 +78,8 @@ def find_records(bases: Sequence[Path], test: Table) -> list[RecordPair]:
 
 def _peek(folder: Path) -> tuple[RecordPair | None, list[str]]:
     """The pair in this folder, if there is one, and some of its test ids."""
-    train, test = folder / "train", folder / "test"
+    train = folder / "train"
+    test = folder / "test"
     if all(has_manifest(part) and not os.path.exists(part / UNFINISHED) for part in (train, test)):
         manifest = RecordIndex.load(test / MANIFEST)
         ids = [id for shard in manifest.shards for id in shard.ids]
@@ -150,36 +157,76 @@ def _roles(table: Table) -> list[object]:
 
 def run_folders(bases: Sequence[Path]) -> list[Path]:
     """A run that was published by itself is an input of its own."""
+    return [folder for folder in member_folders(bases) if RunFolder(folder).exists]
+
+
+def member_folders(bases: Sequence[Path]) -> list[Path]:
+    """Of runs, probes and saved members."""
     places = (folder for base in bases for folder in (*subfolders(base / "runs"), base))
-    return [folder for folder in places if RunFolder(folder).exists]
+    packed = (base / PACKED for base in bases)
+    return list(filter(holds_member, [*places, *packed]))
 
 
-def complete_runs(folders: Sequence[Path], out: Path) -> list[Run]:
-    """Each run once, with its parts merged under `out`. Says why any other run is left out."""
-    copies: dict[tuple[str, str], list[Run]] = {}
-    for run in map(Run, folders):
-        copies.setdefault((run.name, run.config.to_json()), []).append(run)
-    runs = []
-    for (name, _), parts in copies.items():
-        run = next((part for part in parts if part.complete), parts[0])
-        if not run.complete and len(parts) > 1:
+def complete_members(folders: Sequence[Path], out: Path, *, named: bool) -> list[Member]:
+    """Each once, with a run's parts merged under `out`. Says why any other is left out.
+
+    Those that have no score count only where the user has `named` them, or where there are no others.
+    """
+    parts_of: dict[tuple[str, str], list[Run]] = {}
+    saved: dict[tuple[str, str], Member] = {}
+    for folder in folders:
+        if RunFolder(folder).exists:
+            part = Run(folder)
+            parts_of.setdefault((part.name, part.config.to_json()), []).append(part)
+        elif named or folder.name == PACKED or kind_in(folder) in (Run.kind, Probe.kind):
             try:
-                run = merge_runs([part for part in parts if part.path != out / name], out / name)
+                member = open_member(folder)
             except KitError as error:
-                warn(f"The parts of '{name}' could not be merged. {error}")
-        if reason := why_unscored(run):
-            print(f"Left out: {reason}")
+                print(f"Left out: {error}")
+            else:
+                saved.setdefault((member.name, member.checksum), member)
+    runs = [_whole_run(parts, out / name) for (name, _), parts in parts_of.items()]
+    known = {(run.name, run.checksum) for run in runs}
+    members: list[Member] = []
+    for member in (*runs, *(member for key, member in saved.items() if key not in known)):
+        if isinstance(member, Run) and not member.complete:
+            print(f"Left out: {why_incomplete(member)}")
         else:
-            runs.append(run)
-    return runs
+            members.append(member)
+    scored = [member for member in members if member.has_score]
+    if named or not scored:
+        return members
+    for member in members:
+        if not member.has_score:
+            print(
+                f"Left out: '{member.name}' is a fit on all rows, with no score. To use it, name it in RUNS."
+            )
+    return scored
 
 
-def find_entry(bases: Sequence[Path], beside: Any) -> Any:
-    """The first that `baseline` saved, if it can be scored `beside` this member."""
-    for folder in filter(kind_in, (base / BASELINE / ENTRY for base in bases)):
+def _whole_run(parts: list[Run], out: Path) -> Run:
+    run = next((part for part in parts if part.complete), parts[0])
+    if run.complete or len(parts) == 1:
+        return run
+    try:
+        return merge_runs([part for part in parts if part.path != out], out)
+    except KitError as error:
+        warn(f"The parts of '{run.name}' could not be merged. {error}")
+        return run
+
+
+def entry_folders(bases: Sequence[Path]) -> list[Path]:
+    """What `baseline` saved: from notebook 03, or in the command's `out`, which may be an input itself."""
+    outs = (folder for base in bases for folder in (base / BASELINE, base, *subfolders(base)[:20]))
+    return list(dict.fromkeys(out / ENTRY for out in outs if holds_member(out / ENTRY)))
+
+
+def find_entry(bases: Sequence[Path], train: Table | None, beside: Member | None) -> Member | None:
+    """The first that was trained on this table, and can be scored `beside` this member."""
+    for folder in entry_folders(bases):
         try:
             entry = load_blend(folder)
-            line_up([entry, *filter(None, [beside])], None)
+            line_up([entry, *filter(None, [beside])], train)
         except KitError as error:
             print(f"Left out: the entry in '{folder}'. {error}")
         else:
@@ -191,6 +238,7 @@ def predicts(predictions: pd.DataFrame, test: Table) -> bool:
     return set(bare_ids(predictions.iloc[:, 0])) == set(bare_ids(test.frame[test.case or test.id]))
 
 
-def for_test(run: Run, test: Table) -> Run:
+def for_test(member: Member, test: Table) -> Member:
     """A code competition swaps the test set, and a stack must not line up the stub's rows with it."""
-    return run if (stored := run.test) is None or predicts(stored, test) else without_test(run)
+    stored = member.test
+    return member if stored is None or predicts(stored, test) else without_test(member)

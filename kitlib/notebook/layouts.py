@@ -4,94 +4,170 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kitlib._errors import KitError, some
+import pandas as pd
+
+from kitlib._arguments import as_list
+from kitlib._errors import KitError, SeveralReadings, setting, some
 from kitlib.data.limits import MAX_RECORD_BYTES
 from kitlib.data.records.foreign import HEADER
 from kitlib.data.records.opening import open_any
-from kitlib.data.tables.parsing import read_frame
+from kitlib.data.tables.cells import as_text
+from kitlib.data.tables.image_folders import is_image_folder, zipped_images
+from kitlib.data.tables.parsing import read_head
+from kitlib.data.tables.table import column_key
+from kitlib.notebook.file_names import image_places, tables_in
 from kitlib.notebook.places import entries, subfolders
-from kitlib.tasks.metrics import Metric
+from kitlib.notebook.roles import Heads, Sample, with_roles, with_task_of_metric
+from kitlib.notebook.settings import PATHS, Layout
 
-SYNTHETIC, SIIM, ISIC_2024 = "synthetic", "siim-isic-2020", "isic-2024"
+SYNTHETIC = "synthetic"
+SIIM = "siim-isic-2020"
+ISIC_2024 = "isic-2024"
 DEMO_MARK = "synthetic.json"
 _SIIM_COLUMN = b"anatom_site_general_challenge"
-_TABLES = ("{0}.csv", "{0}-metadata.csv", "{0}_metadata.csv", "{0}_labels.csv", "{0}.parquet", "{0}.xlsx")
-_IMAGES = (
-    "jpeg/{0}",  # First, because SIIM's own train/ and test/ hold DICOM files.
-    *("{0}-image.hdf5", "{0}_images", "{0}", "images/{0}", "{0}.zip", "images"),
-)
 _RECORDS_FOLDER = "tfrecords"
-_FILES = {
-    "train": [name.format("train") for name in _TABLES],
-    "test": [name.format("test") for name in _TABLES],
-    "sample": ["sample_submission.csv", "sampleSubmission.csv", "SampleSubmission.csv"],
-    "train_images": [name.format("train") for name in _IMAGES],
-    "test_images": [name.format("test") for name in _IMAGES],
-}
-TEST_COLUMNS = ("id", "case", "slot", "encoding")
-COLUMNS = (*TEST_COLUMNS, "target", "group", "positive", "classes", "task", "separator", "weight")
-SETTINGS = (*COLUMNS, "metric", *_FILES)
+_PARTS = ("train", "test")
+_LABEL_IN_NAME = r"^(\D+)[._-]\d+"  # As in cat.12.jpg.
 _NOT_DATA = re.compile(
     r"__.*|custom\.css|licen[sc]e.*|.*\.(md|txt|py|ipynb|log|whl|json|h5|keras|safetensors|tar\.gz)",
     re.IGNORECASE,
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """`name` keeps the work on one data set apart from that on another."""
-
-    name: str
-    folder: Path
-    id: str = ""
-    target: str | Sequence[str] | None = None
-    group: str | None = None
-    positive: object = None
-    classes: Sequence[object] | None = None
-    task: str | None = None
-    separator: str | None = None
-    case: str | None = None
-    encoding: str | None = None
-    slot: str | None = None
-    weight: str | None = None
-    metric: str | Metric | None = None
-    train: Path | None = None
-    test: Path | None = None
-    sample: Path | None = None
-    train_images: Path | None = None
-    test_images: Path | None = None
-    hidden_rows: int | None = None  # Of a code competition, whose visible test set is a stub.
-
-
 def read_layout(folder: Path, settings: Mapping[str, Any]) -> Layout:
-    """What is recognised in `folder`, with the user's `settings` on top. Raises if that is not enough."""
+    """What the files in `folder` say, with the user's `settings` on top. Raises if that is not enough.
+
+    It reads only the first rows of each table.
+    """
     given = dict(settings)
-    for name in _FILES.keys() & given.keys():
+    for name in set(PATHS).intersection(given):
         given[name] = folder / Path(given[name]).expanduser()
         # A folder inside a zip file is a place for images too.
         if not (given[name].exists() or any(parent.is_file() for parent in given[name].parents)):
             raise KitError(
-                f"LAYOUT gives {name}={str(settings[name])!r}, but '{given[name]}' does not exist. "
+                f"There is {setting(name, str(settings[name]))}, but '{given[name]}' does not exist. "
                 f"The data's folder holds: {_listing(folder)}."
             )
-    known = _recognise(folder)
-    layout = replace(known or _by_file_names(folder, folder.resolve().name), **given)
-    if known:
-        return layout
-    layout = replace(layout, test=layout.test or layout.sample)
-    needed = ["id", "target"]
-    for part in ("train", "test"):
-        if not any(record_files(place, part) for place in record_places(folder)):
-            needed += [part, f"{part}_images"]
-        elif any(one.suffix == ".tfrec" for one in entries(getattr(layout, f"{part}_images") or folder)):
-            layout = replace(layout, **{f"{part}_images": None})  # type: ignore[arg-type]
-    if missing := [name for name in needed if not getattr(layout, name)]:
-        raise _not_recognised(layout, missing)
-    return layout
+    if known := _recognise(folder):
+        return with_task_of_metric(replace(known, **given))
+    layout = with_task_of_metric(Layout(name=folder.resolve().name, folder=folder, **given))
+    layout = replace(layout, sample=layout.sample or _table(layout, "sample", None))
+    sample = sample_of(layout)
+    tables: dict[str, Any] = {part: getattr(layout, part) or _table(layout, part, sample) for part in _PARTS}
+    layout = replace(layout, **tables)
+    places = {part: _places(layout, part) for part in _PARTS}
+    _check_found(layout, places)
+    if not (layout.test or sample or records_of(folder, "test")):
+        layout = replace(layout, test=places["test"][0])
+    if layout.train is None and not records_of(folder, "train"):
+        return _without_a_table(layout, _innermost(places["train"][0]), places, sample)
+    if layout.train and is_image_folder(layout.train):
+        return _without_a_table(layout, layout.train, places, sample)
+    train = _head(layout, "train", sample, ())
+    assert train is not None
+    return with_roles(layout, Heads(train, _head(layout, "test", sample, list(train)), sample, places))
+
+
+def sample_of(layout: Layout) -> Sample | None:
+    return None if layout.sample is None else Sample.of(read_head(layout.sample, (), layout.encoding))
+
+
+def records_of(folder: Path, part: str) -> list[Path]:
+    """Other people's TFRecords of the "train" or "test" set, in the first place that has any."""
+    return next(filter(None, (record_files(place, part) for place in record_places(folder))), [])
+
+
+def _table(layout: Layout, part: str, sample: Sample | None) -> Path | None:
+    """Of files whose names are equally likely, the training table is the one with the sample's columns."""
+    files = tables_in(layout.folder, part)
+    if len(files) > 1 and part == "train" and sample:
+        wanted = set(map(column_key, sample.columns))
+        heads = {file: read_head(file, (), layout.encoding) for file in files}
+        files = [file for file in files if wanted.intersection(map(column_key, heads[file]))] or files
+    if len(files) > 1:
+        doubt = f"Several files in '{layout.folder}' may be the {part} table."
+        raise SeveralReadings(doubt, [{part: file.name} for file in files])
+    return next(iter(files), None)
+
+
+def _places(layout: Layout, part: str) -> list[Path]:
+    if given := getattr(layout, f"{part}_images"):
+        return [given]
+    table = getattr(layout, part)
+    if table and is_image_folder(table):
+        return [table]
+    places = image_places(layout.folder, part)
+    if records_of(layout.folder, part):
+        return [place for place in places if not any(entry.suffix == ".tfrec" for entry in entries(place))]
+    return places
+
+
+def _check_found(layout: Layout, places: Mapping[str, list[Path]]) -> None:
+    missing = [part for part in _PARTS if not places[part] and not records_of(layout.folder, part)]
+    if missing:
+        remedy = " and ".join(setting(f"{part}_images") for part in missing)
+        raise KitError(
+            f"The data in '{layout.folder}' is not recognised: no folder, zip or HDF5 file of "
+            f"{' or '.join(missing)} images was found among {_listing(layout.folder)}. Name theirs with "
+            f"{remedy}. The images must be files, so unpack any that are in another archive or in a table."
+        )
+
+
+def _innermost(place: Path) -> Path:
+    """Unpacking train.zip often leaves train/train."""
+    inside = entries(place)
+    return _innermost(inside[0]) if len(inside) == 1 and inside[0].is_dir() else place
+
+
+def _without_a_table(
+    layout: Layout, images: Path, places: Mapping[str, list[Path]], sample: Sample | None
+) -> Layout:
+    """The labels are the names of the images' folders, or a part of their own names."""
+    names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries(images)]
+    names = names or zipped_images(images)
+    pattern = layout.label_pattern
+    if pattern is None and not any("/" in name for name in names):
+        labels = pd.Series(names, dtype=object).str.extract(_LABEL_IN_NAME)[0].dropna()
+        in_test_too = sample is not None and sample.ids.str.match(_LABEL_IN_NAME).any()
+        if in_test_too or not 1 < labels.nunique() <= len(labels) / 2:
+            raise KitError(
+                f"'{layout.folder}' holds {_listing(layout.folder)}, and no training table. Name it with "
+                f"{setting('train')}. If the files' names hold the labels, pass {setting('label_pattern')}."
+            )
+        pattern = _LABEL_IN_NAME
+    asked = [] if sample is None else sample.columns
+    reasons = {
+        "id": "is the name of each file",
+        "target": "comes from the names of the files or their folders",
+    }
+    return replace(
+        layout,
+        id=layout.id or (sample.key if sample else "id"),
+        target=layout.target or (asked[0] if len(asked) == 1 else "label"),
+        label_pattern=pattern,
+        train=images,
+        train_images=images,
+        test_images=places["test"][0],
+        reasons={name: reason for name, reason in reasons.items() if getattr(layout, name) is None},
+    )
+
+
+def _head(layout: Layout, part: str, sample: Sample | None, spellings: Sequence[str]) -> pd.DataFrame | None:
+    """The first rows of the "train" or "test" table, if there is one."""
+    file = getattr(layout, part)
+    if file is None and part == "train":
+        frame = open_any(records_of(layout.folder, part)[0], None, guess=True).table.frame
+        return frame.apply(as_text)
+    if file is None or is_image_folder(file):
+        return None
+    # These help to find the header. The names of many classes would be found among the rows too.
+    expected = [sample.key, *(sample.columns if len(sample.columns) == 1 else ())] if sample else []
+    expected += [name for name in (layout.id, *as_list(layout.target or ())) if isinstance(name, str)]
+    return read_head(file, spellings or expected, layout.encoding)
 
 
 def choose_input(inputs: Sequence[Path]) -> Path | None:
@@ -123,17 +199,18 @@ def record_files(folder: Path, part: str) -> list[Path]:
 
     A validation set joins the training set, since the kit makes folds of its own.
     """
-    names: tuple[str, ...] = ("train", "val") if part == "train" else (part,)
-    if not folder.name.startswith(_RECORDS_FOLDER):  # Elsewhere those hold images, too many to list.
-        names = ()
-    named = [one for one in entries(folder) if re.fullmatch(rf"(\w+_)?{part}\d*(-\d+)?\.tfrec", one.name)]
-    inside = (entries(folder / name) for name in names)
-    return named or [one for listed in inside for one in listed if one.suffix == ".tfrec"]
+    named = [file for file in entries(folder) if re.fullmatch(rf"(\w+_)?{part}\d*(-\d+)?\.tfrec", file.name)]
+    # Outside a folder of records, the subfolders hold images, too many to list.
+    if named or not folder.name.startswith(_RECORDS_FOLDER):
+        return named
+    names = ["train", "val"] if part == "train" else [part]
+    return [file for name in names for file in entries(folder / name) if file.suffix == ".tfrec"]
 
 
 def record_places(folder: Path) -> list[Path]:
     """The folder, and those in it such as Flowers' tfrecords-jpeg-192x192, the smallest first."""
-    return [folder, *(one for one in subfolders(folder) if one.name.startswith(_RECORDS_FOLDER))]
+    inside = [child for child in subfolders(folder) if child.name.startswith(_RECORDS_FOLDER)]
+    return [folder, *inside]
 
 
 def holds_data(inputs: Sequence[Path]) -> bool:
@@ -145,10 +222,8 @@ def is_demo_work(folder: Path) -> bool:
 
 
 def _by_file_names(folder: Path, name: str) -> Layout:
-    found: dict[str, Any] = {
-        setting: next((folder / one for one in names if os.path.exists(folder / one)), None)
-        for setting, names in _FILES.items()
-    }
+    found: dict[str, Any] = {part: next(iter(tables_in(folder, part)), None) for part in (*_PARTS, "sample")}
+    found |= {f"{part}_images": next(iter(image_places(folder, part)), None) for part in _PARTS}
     return Layout(name=name, folder=folder, **found)
 
 
@@ -179,48 +254,26 @@ def _first_line(file: Path) -> bytes:
 
 def _first_record(file: Path) -> bytes:
     with suppress(OSError), file.open("rb") as stream:
-        return stream.read(min(int.from_bytes(stream.read(HEADER)[:8], "little"), MAX_RECORD_BYTES))
+        length = int.from_bytes(stream.read(HEADER)[:8], "little")
+        return stream.read(min(length, MAX_RECORD_BYTES))
     return b""
 
 
 def _may_be_data(folder: Path) -> bool:
     """False for kitlib itself, for weights and wheels, and for the output of a notebook that ran the demo."""
+    if is_demo_work(folder) or is_demo_work(folder / SYNTHETIC):
+        return False
     marks = ("kitlib/__init__.py", "py.typed", DEMO_MARK)
-    if any(map(is_demo_work, (folder, folder / SYNTHETIC))) or any(os.path.isfile(folder / m) for m in marks):
+    if any(os.path.isfile(folder / mark) for mark in marks):
         return False
     return not all(_NOT_DATA.fullmatch(entry.name) for entry in entries(folder))
 
 
 def _is_earlier_work(folder: Path) -> bool:
-    marks = ("run.json", "folds.json", "train/table.json")
-    return any(os.path.isfile(place / mark) for place in (folder, *subfolders(folder)[:20]) for mark in marks)
+    marks = ("run.json", "blend.json", "folds.json", "train/table.json")
+    places = [folder, *subfolders(folder)[:20]]
+    return any(os.path.isfile(place / mark) for place in places for mark in marks)
 
 
 def _listing(folder: Path) -> str:
     return some((entry.name for entry in entries(folder)), 12) or "nothing"
-
-
-def _not_recognised(layout: Layout, missing: list[str]) -> KitError:
-    hints = {
-        "id": "column that names the image",
-        "target": "label column",
-        "group": "patient column, if there is one",
-        "train": "training table",
-        "test": "test table",
-        "train_images": "folder, zip or HDF5 file",
-        "test_images": "folder, zip or HDF5 file",
-    }
-    columns = ""
-    with suppress(KitError):
-        if layout.train:
-            columns = f" {layout.train.name} has the columns {some(read_frame(layout.train).columns, 20)}."
-        elif files := [one for place in record_places(layout.folder) for one in record_files(place, "train")]:
-            features = open_any(files[0], None, guess=True).table.frame.columns
-            columns = f" Its records have the features {some(features, 20)}."
-    wanted = [name for name in hints if name in missing or (name == "group" and not layout.group)]
-    return KitError(
-        f"The data in '{layout.folder}' is not recognised. It holds {_listing(layout.folder)}.{columns}\n"
-        "Add these to LAYOUT in the settings cell:\n"
-        + "".join(f'    "{name}": "<{hints[name]}>",\n' for name in wanted)
-        + 'Or set DATA = "demo" to run on the synthetic demo data.'
-    )

@@ -41,25 +41,32 @@ def subfolders(folder: Path) -> list[Path]:
 
 def attached_inputs() -> list[Path]:
     """The folder of each attached competition, dataset and notebook output."""
-    shelves = [(top, _SHELVES.get(top.name, 0)) for top in subfolders(kaggle_root() / "input")]
-    return [_unpacked(one) for top, levels in shelves if levels is not None for one in _below(top, levels)]
+    inputs = []
+    for top in subfolders(kaggle_root() / "input"):
+        levels = _SHELVES.get(top.name, 0)
+        if levels is not None:
+            inputs += [_unpacked(folder) for folder in _below(top, levels)]
+    return inputs
 
 
 def scratch() -> Path:
-    """For what can be made again, and should not be in a notebook's output."""
+    """A folder for what can be made again, and should not be in a notebook's output."""
     return Path(tempfile.gettempdir(), f"kitlib-{os.getuid()}")
 
 
 def _unpacked(folder: Path) -> Path:
     """Kaggle can hand back an output of many files as one zip."""
-    if not os.path.isfile(archive := folder / "_output_.zip"):
+    archive = folder / "_output_.zip"
+    if not os.path.isfile(archive):
         return folder
     status = archive.stat()
-    place = scratch() / f"output-{zlib.crc32(f'{archive} {status.st_size} {status.st_mtime_ns}'.encode()):x}"
+    stamp = zlib.crc32(f"{archive} {status.st_size} {status.st_mtime_ns}".encode())
+    place = scratch() / f"output-{stamp:x}"
     if not (place / folder.name).is_dir():
         try:
             with zipfile.ZipFile(archive) as packed, explaining_write_errors(place):
-                packed.extractall(draft := place / f"{PARTIAL}-{os.getpid()}")
+                draft = place / f"{PARTIAL}-{os.getpid()}"
+                packed.extractall(draft)
                 draft.rename(place / folder.name)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             remedy = "Attach that output again, or detach it."
@@ -75,9 +82,12 @@ def fast_disk(root: Path) -> Path:
 def _below(folder: Path, levels: int) -> list[Path]:
     if levels == 0:
         return [folder]
-    # An organisation's dataset is one level deeper than a person's.
-    depths = {child: levels if child.name == "organizations" else levels - 1 for child in subfolders(folder)}
-    return [found for child, left in depths.items() for found in _below(child, left)]
+    found = []
+    for child in subfolders(folder):
+        # An organisation's dataset is one level deeper than a person's.
+        levels_left = levels if child.name == "organizations" else levels - 1
+        found += _below(child, levels_left)
+    return found
 
 
 def default_work() -> Path:

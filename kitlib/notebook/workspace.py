@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kitlib._arguments import as_list, check_choice
+from kitlib._arguments import as_list, check_choice, local_path, real_number, whole_number
 from kitlib._display import Report
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError, setting, some, spelling_settings, warn
 from kitlib._files import PathLike
+from kitlib._optional import prefer_jax_backend
 from kitlib.config.catalog import as_shape
 from kitlib.config.config import Config, Size
 from kitlib.data.folds import check_folds, make_folds
@@ -20,25 +21,29 @@ from kitlib.data.images.decoding import Preprocess, image_size
 from kitlib.data.records.opening import open_any, open_records
 from kitlib.data.records.records import Records
 from kitlib.data.records.writer import write_records
-from kitlib.data.tables.labels import AmountsOrClasses
-from kitlib.data.tables.reading import read_table
-from kitlib.data.tables.table import FOLD, Table, fold_numbers, task_of
+from kitlib.data.tables.parsing import read_frame, spelled
+from kitlib.data.tables.reading import read_table, with_group
+from kitlib.data.tables.table import FOLD, Table, fold_numbers
 from kitlib.entry.combining import Entry, finished, joined
 from kitlib.hardware import devices as hardware, machine
-from kitlib.hardware.clock import duration
-from kitlib.notebook import data_choice, earlier, layouts, places, recipes
+from kitlib.leaks.columns import Reading, other_columns, read_columns
+from kitlib.members.base import Member, Request, can_predict, preprocess_names
+from kitlib.members.in_time import predict_in_time
+from kitlib.members.submission import write_submission
+from kitlib.notebook import data_choice, earlier, layouts, places, recipes, shipping
 from kitlib.notebook.earlier import Choices
-from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC, Layout
+from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC
+from kitlib.notebook.roles import Sample, suited_metric, training_table
+from kitlib.notebook.settings import COLUMNS, SETTINGS, TEST_COLUMNS, Layout, as_key, values_of
 from kitlib.runs.cross_validation import cross_validate
-from kitlib.runs.run import Run
-from kitlib.scoring.combining.combined import Combined
-from kitlib.scoring.submission import write_submission
-from kitlib.scoring.thresholds import Thresholds
 from kitlib.tasks.kinds import TASKS
-from kitlib.tasks.metrics import Metric, as_metric, formula_of
+from kitlib.tasks.metrics import Metric
 
 _TITLES = {SYNTHETIC: "The demo, on synthetic data", SIIM: "SIIM-ISIC 2020", ISIC_2024: "ISIC 2024"}
 _DEMO_REPLICAS = 8
+_TPU_HOURS = 9  # After these, Kaggle ends a session.
+_OTHER_HOURS = 12
+_SPARE_HOURS = 0.5
 _DEMO_NOTE = (
     "The pictures and the patients are made up, and scores on them say nothing about real skin. "
     "For real data, attach a competition or set DATA."
@@ -52,10 +57,10 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
         data: "auto" takes what is attached on Kaggle, and the synthetic demo data if nothing is. Or "demo",
             a folder, the name of an attached input, or "kaggle:<competition or owner/dataset>" to download.
         work: "auto", a folder, or on Colab "drive".
-        layout: For data that is not recognised: what `read_table` takes, such as `id`, `target`, `group`,
-            `task`, `case` and `slot`; the competition's `metric`; and the paths `train`, `test`, `sample`,
-            `train_images` and `test_images`, from the data's folder. What an earlier notebook kept with
-            `keep_choices` need not be given again, and neither need `data`.
+        layout: What the files do not say, or to overrule them: what `read_table` takes, such as `id`,
+            `target`, `group`, `task`, `case` and `slot`; the competition's `metric`; and the paths `train`,
+            `test`, `sample`, `train_images` and `test_images`, from the data's folder. What an earlier
+            notebook kept with `keep_choices` need not be given again, and neither need `data`.
 
     Returns:
         The Workspace.
@@ -64,11 +69,14 @@ def workspace(data: PathLike = "auto", work: PathLike = "auto", **layout: Any) -
     'synthetic'
     """
     for name in layout:
-        check_choice("A key of LAYOUT", name, layouts.SETTINGS)
+        check_choice("A key of LAYOUT", name, SETTINGS)
     layout = {name: value for name, value in layout.items() if value is not None}
-    root, inputs = places.work_folder(work), places.attached_inputs()
+    prefer_jax_backend()  # A later cell may import Keras before any model is loaded.
+    root = places.work_folder(work)
+    inputs = places.attached_inputs()
     folder, choices = data_choice.find_data(data, layout, root, inputs)
-    space = Workspace(layouts.read_layout(folder, choices.layout), root, inputs)
+    with spelling_settings(as_key):
+        space = Workspace(layouts.read_layout(folder, choices.layout), root, inputs)
     space._choices = choices
     return space
 
@@ -88,7 +96,9 @@ class Workspace(Report):
     """
 
     def __init__(self, layout: Layout, root: Path, inputs: Sequence[Path]) -> None:
-        self._layout, self._root = layout, root
+        self._layout = layout
+        self._root = root
+        self._folds = 5  # A column is a group only if it can fill so many.
         self._choices = Choices(layout.folder.resolve().name, str(layout.folder), {}, {})
         self.name: str = layout.name
         self.folder: Path = root / layout.name
@@ -96,55 +106,62 @@ class Workspace(Report):
         self.train_images: Path | None = layout.train_images
         self.test_images: Path | None = layout.test_images
         # An attached input is a whole earlier output, or a part of one that was published as a dataset.
-        attached = [one / layout.name for one in inputs]
-        attached += [one for one in inputs if layouts.is_demo_work(one) == (layout.name == SYNTHETIC)]
+        attached = [place / layout.name for place in inputs]
+        attached += [place for place in inputs if layouts.is_demo_work(place) == (layout.name == SYNTHETIC)]
         own = [self.folder, places.fast_disk(root) / layout.name]
         self._bases = list(dict.fromkeys([*own, *attached, layout.folder]))
 
     @cached_property
     def train_source(self) -> Path | pd.DataFrame:
         """The training table's file, or the features of the records where there is none."""
-        return self._table_source("train")
+        layout = self._layout
+        source = self._table_source("train")
+        if not layout.case_parts or isinstance(source, pd.DataFrame):
+            return source
+        joiner, *parts = layout.case_parts
+        text = [layout.id, *as_list(layout.target or ()), *parts, *filter(None, [layout.group, layout.slot])]
+        frame = read_frame(source, text_columns=text, encoding=layout.encoding)
+        first, *others = (frame[name] for name in parts)
+        return frame.assign(**{str(layout.case): first.str.cat(others, joiner) if others else first})
 
     @cached_property
     def test_source(self) -> Path | pd.DataFrame:
-        """The same for the test table."""
-        return self._table_source("test")
+        """The same for the test table. Of a sample submission that stands in for it, only the ids."""
+        layout = self._layout
+        if layout.test or not layout.sample or not self._sample:
+            return self._table_source("test")
+        key = self._sample.key
+        ids = read_frame(layout.sample, text_columns=[key], encoding=layout.encoding)[key]
+        return ids.to_frame(layout.id)
 
     @property
     def columns(self) -> dict[str, Any]:
-        """What `read_table` needs to know of the training table. The metric can tell its task."""
-        layout = self._layout
-        given = {name: value for name in layouts.COLUMNS if (value := getattr(layout, name)) is not None}
-        formula = formula_of(as_metric(layout.metric)) if layout.metric else None
-        if formula and given.keys().isdisjoint(("task", "positive", "classes", "separator")):
-            if formula.reads == "values":
-                return given | {"task": "regression"}
-            try:
-                read_table(self.train_source, **given)
-            except AmountsOrClasses:
-                return given | {"task": "ordinal" if formula.tasks[0] == "ordinal" else "multiclass"}
-        return given
+        """What `read_table` needs to know of the training table: the settings, and what the files say."""
+        groups = self._reading and self._reading.groups
+        if groups and (split := [*groups.kept[1:], *groups.split]):
+            warn(
+                f"Rows with the same {some(map(repr, split))} share their labels, and may lie in different "
+                f"folds, which would flatter the score. To keep them together, set {as_key('group')}."
+            )
+        return values_of(replace(self._labelled[1], group=self.train.group), COLUMNS)
 
     @property
     def test_columns(self) -> dict[str, Any]:
         """The same of the test table."""
-        return {
-            name: value for name in layouts.TEST_COLUMNS if (value := getattr(self._layout, name)) is not None
-        }
+        return values_of(self._layout, TEST_COLUMNS)
 
     @property
     def sample(self) -> Path | pd.DataFrame:
         """The sample submission, or a stand-in where the data has none."""
-        layout, column = self._layout, self.test.case or self.test.id
+        layout = self._layout
+        column = self.test.case or self.test.id
         targets = dict.fromkeys(as_list(layout.target or ()), 0)
         return layout.sample or pd.DataFrame({column: self.test.frame[column].unique(), **targets})
 
     @property
     def metric(self) -> str | Metric:
-        """The one in the settings, or else the competition's if that is known, or else the task's default."""
-        known = "pauc" if self.name == ISIC_2024 else "auc" if self.name in _TITLES else None
-        return self._layout.metric or known or task_of(self.train).default_metric
+        """The one in the settings, or else the competition's if that is known, or else one for the sample."""
+        return self._layout.metric or self._suited_metric[0]
 
     @property
     def size(self) -> Size:
@@ -154,15 +171,34 @@ class Workspace(Report):
         sizes = {min(pair.shape) for pair in earlier.find_records(self._bases, self.test)}
         return recipes.default_size(self.name, sizes)
 
+    @property
+    def hours(self) -> float:
+        """How long this session can work: 9 hours on a TPU and 12 elsewhere, less half an hour to spare."""
+        return (_TPU_HOURS if machine.tpu_chips() else _OTHER_HOURS) - _SPARE_HOURS
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the data is the demo's, or a competition for which the kit has a recipe."""
+        return self.name in _TITLES
+
     @cached_property
     def train(self) -> Table:
         """The training table."""
-        return read_table(self.train_source, **self.columns)
+        table = self._labelled[0]
+        if self._reading and self._reading.groups.kept:
+            table = with_group(table, self._reading.groups.kept[0])
+        return shipping.with_layout(table, self._choices.layout, self._layout.folder)
 
     @cached_property
     def test(self) -> Table:
         """The test table."""
-        return read_table(self.test_source, **self.test_columns)
+        with spelling_settings(as_key):
+            table = read_table(self.test_source, **self.test_columns)
+        roles = self.test_columns.values()
+        others = [name for name in self._layout.spellings if name not in roles]
+        names = zip(table.frame, spelled(list(table.frame), others), strict=True)
+        table.frame.columns = pd.Index([own if own in roles else name for own, name in names])
+        return table
 
     def setup(
         self, require: str | None = "auto", simulate: int | None = None, cores_per_replica: int = 1
@@ -197,7 +233,8 @@ class Workspace(Report):
         (None, 4)
         """
         check_choice("require", require, ("auto", None, "tpu", "gpu", "cpu"))
-        demo, accelerated = self.name == SYNTHETIC, machine.tpu_chips() or machine.has_nvidia_gpu()
+        demo = self.name == SYNTHETIC
+        accelerated = machine.tpu_chips() or machine.has_nvidia_gpu()
         if demo and not accelerated and simulate is None and require in ("auto", None):
             simulate = _DEMO_REPLICAS
         if require == "auto":
@@ -232,6 +269,23 @@ class Workspace(Report):
             )
         return config
 
+    def suit(self, config: Config) -> Config:
+        """Adapt notebook 03's plain recipe to this data, and say what was changed.
+
+        Args:
+            config: The recipe. A setting that you have changed from the plain recipe's stays as it is.
+
+        Returns:
+            A recipe that is tiny for the demo, draws more positives for ISIC 2024, and keeps pictures upright
+            for data that the kit does not know.
+
+        >>> plain = kit.Config(backbone="efficientnet_b0", epochs=3)
+        >>> kit.workspace(data, "work").suit(plain).epochs  # doctest: +ELLIPSIS
+        The demo has to be quick on a CPU: backbone='tiny'...
+        3
+        """
+        return recipes.suited(config, self.name)
+
     def records(
         self, size: Size | Config | None = None, *, refresh: bool = False, **options: Any
     ) -> tuple[Records, Records]:
@@ -253,7 +307,8 @@ class Workspace(Report):
         if isinstance(size, Config):
             size = size.crop_from or size.size
         size = self.size if size is None else image_size("size", size)
-        out, shape = self.records_folder(size), as_shape(size)
+        out = self.records_folder(size)
+        shape = as_shape(size)
         options = {name: value for name, value in self._choices.records.items() if name != "size"} | options
         # The public melanoma records leave out the competition's duplicates.
         on_missing = options.pop("on_missing", "skip" if self.name == SIIM else "raise")
@@ -272,7 +327,7 @@ class Workspace(Report):
         else:
             raise KitError(
                 f"'{self._layout.folder}' has no images to train on, and no records of them are attached. "
-                'Attach either, or give "train_images" and "test_images" in LAYOUT.'
+                f"Add either, or name them with {setting('train_images')} and {setting('test_images')}."
             )
         train.table.frame[FOLD] = fold_numbers(self._with_folds(train.table))
         return train, test
@@ -340,21 +395,24 @@ class Workspace(Report):
             print(f"Going on from '{folder}'.")
         return found
 
-    def runs(self, names: Sequence[str] | None = None) -> list[Run]:
-        """The complete runs, here and attached. Parts of one are merged.
+    def runs(self, names: Sequence[str] | None = None) -> list[Member]:
+        """The complete runs and the probes, here and attached. Parts of a run are merged.
 
         Args:
-            names: Only these. By default, all.
+            names: Only these, which may also be fits on all rows and saved members. By default, all that
+                have a score, or else the fits on all rows.
 
         Returns:
-            The runs. One that cannot be blended is named and left out.
+            The members. One that cannot be used is named and left out.
 
         >>> space = kit.workspace(data, "work")
         >>> _ = kit.merge_runs([run], space.folder / "runs" / "baseline")
-        >>> [one.name for one in space.runs()]
+        >>> [member.name for member in space.runs()]
         ['baseline']
         """
-        folders = earlier.run_folders(self._bases)
+        folders = earlier.member_folders(self._bases)
+        if not folders and not names and earlier.entry_folders(self._places):
+            return []
         if not folders and not names and self._layout.name == SYNTHETIC:
             print("There is no run yet, so the demo trains one on the synthetic data.")
             self.setup()
@@ -367,14 +425,15 @@ class Workspace(Report):
                 f"{f', only {some(present, 12)}' if present else ''}. "
                 "Run notebook 03 first, and on Kaggle attach its output to this notebook."
             )
-        runs = earlier.complete_runs([one for one in folders if one.name in wanted], self.folder / "runs")
-        return [earlier.for_test(run, self.test) for run in runs]
+        chosen = [folder for folder in folders if folder.name in wanted]
+        members = earlier.complete_members(chosen, self.folder / "runs", named=bool(names))
+        return [earlier.for_test(member, self.test) for member in members]
 
-    def with_entry(self, member: Any) -> Any:
-        """The best of a member, of what `kit.baseline` left in `first_entry`, and of their blend.
+    def with_entry(self, member: Member | None) -> Member | None:
+        """The best of a member, of the entry that `baseline` left here or in an input, and of their blend.
 
         Args:
-            member: A run, a blend, a stack or a tuned member, or None.
+            member: Any member, or None. One that has no score cannot be compared, and is given back.
 
         Returns:
             Whichever scores best out of fold. None if there is neither.
@@ -382,49 +441,85 @@ class Workspace(Report):
         >>> kit.workspace(data, "work").with_entry(run) is run
         True
         """
-        if (entry := earlier.find_entry(self._bases, member)) and member:
+        if member is not None and not member.has_score:
+            return member
+        entry = earlier.find_entry(self._places, self.train if self._has_train else None, member)
+        if entry and member:
             return finished(joined(Entry.of(entry), member)).member
         return entry or member
 
     def predict(
         self,
-        model: Run | Combined | Thresholds,
+        model: Member,
         *,
         hidden_rows: int | None = None,
         folds: list[int] | None = None,
         tta: int | None = None,
         on_bad: str = "fill",
         preprocess: Preprocess | None = None,
+        hours: float | None = None,
     ) -> pd.DataFrame:
-        """Predictions for the test table. Those made in training serve, if they cover it.
+        """Predict the test table from its files, as a code competition's hidden run will.
+
+        A model's predictions from training serve only for a large test set whose pixels are all the same. The
+        model is loaded and run on a few of them even then.
 
         Args:
-            model: A run, a blend, a stack, or what `tune_thresholds` gave.
+            model: Any member.
             hidden_rows: Project the time for this many images first. A known code competition has a default.
-            folds, tta, on_bad, preprocess: As for `Run.predict`.
+            folds, tta, on_bad, preprocess: As for `Member.predict`.
+            hours: End within this time from the call. It drops views, then folds, and then the members of
+                least weight, and says which. If even that is not enough, it refuses at the start.
 
         Returns:
             The id and the predictions.
 
-        >>> list(kit.workspace(data, "work").predict(run))
+        >>> list(kit.workspace(data, "work").predict(run, hours=1))
         ['image_name', 'pred']
         """
         check_choice("on_bad", on_bad, ("raise", "fill"))
+        hours = None if hours is None else real_number("hours", hours, "(0, inf)")
         hidden_rows = self._layout.hidden_rows if hidden_rows is None else hidden_rows
-        stored = model.test if (hidden_rows, folds, tta) == (None, None, None) else None
+        hidden_rows = None if hidden_rows is None else whole_number("hidden_rows", hidden_rows, 1, 10**9)
+        stored = None if can_predict(model) else model.test
         if stored is not None and earlier.predicts(stored, self.test):
+            print("Some members came as files, so nothing is predicted. A hidden test set would fail here.")
             return stored
-        images = self.test_images
-        source = self.test if images else self.records()[1]
-        options: dict[str, Any] = {"folds": folds, "tta": tta, "preprocess": preprocess}
-        if hidden_rows is not None and not isinstance(model, Thresholds):
-            hours = model.estimate_hours(source, images, hidden_rows, **options)
-            time = duration(3600 * hours)
-            print(f"Projection: {hidden_rows:,} hidden images would take about {time} here.")
-        return model.predict(source, images, on_bad=on_bad, **options)
+        source = self.test if self.test_images else self.records()[1]
+        request = Request(source, self.test_images, folds, tta, on_bad, preprocess=preprocess)
+        return predict_in_time(model, request, hours, hidden_rows)
+
+    def pack(self, member: Member, out: PathLike) -> Path:
+        """Gather all that a code competition's offline run needs, and say what Kaggle's GPU image lacks.
+
+        Args:
+            member: What is to predict there.
+            out: It gets the saved `member`, `kitlib`, and wheels of the decoders that this data's files need.
+
+        Returns:
+            That folder, to publish as a dataset and attach.
+
+        >>> kit.workspace(data, "work").pack(run, "shipment").name
+        Kaggle's GPU image has all that this data needs.
+        'shipment'
+        """
+        training = [(self.train, self.train_images)] if self._has_train else []
+        packages = shipping.missing_offline([*training, (self.test, self.test_images)])
+        if packages:
+            print(f"This data needs {some(packages)}, which Kaggle's GPU image lacks. Gathering the wheels.")
+        else:
+            print("Kaggle's GPU image has all that this data needs.")
+        if functions := preprocess_names(member):
+            print(f"No code is stored: define {some(functions)} again in the notebook that predicts.")
+        shipping.gather(member, packages, local_path("out", out))
+        return local_path("out", out)
 
     def write_submission(
-        self, predictions: Any, *, classes: Sequence[object] | None = None, top: int | None = None
+        self,
+        predictions: Member | pd.DataFrame | PathLike,
+        *,
+        classes: Sequence[object] | None = None,
+        top: int | None = None,
     ) -> Path:
         """Write submission.csv where Kaggle looks for it, in the shape of the data's sample.
 
@@ -445,13 +540,46 @@ class Workspace(Report):
         print(f"Wrote {len(pd.read_csv(path)):,} {rows} to {path}")
         return path
 
+    @property
+    def _places(self) -> list[Path]:
+        """Where the command's `out` may lie. The data's own folder is too large to look through."""
+        return [place for place in (*self._bases, self._root) if place != self._layout.folder]
+
+    @property
+    def _has_train(self) -> bool:
+        """A folder that is only predicted needs no training table."""
+        return bool(self._layout.train or layouts.records_of(self._layout.folder, "train"))
+
     def _table_source(self, part: str) -> Path | pd.DataFrame:
         if file := getattr(self._layout, part):
             return file
-        for place in layouts.record_places(self._layout.folder):
-            if files := layouts.record_files(place, part):
-                return open_any(files, None, guess=True).table.frame
-        raise KitError(f"'{self._layout.folder}' has no {part} table. Attach it, or give {part!r} in LAYOUT.")
+        if files := layouts.records_of(self._layout.folder, part):
+            return open_any(files, None, guess=True).table.frame
+        raise KitError(
+            f"'{self._layout.folder}' has no {part} table. Add it, or name it with {setting(part)}."
+        )
+
+    @cached_property
+    def _sample(self) -> Sample | None:
+        return layouts.sample_of(self._layout)
+
+    @cached_property
+    def _labelled(self) -> tuple[Table, Layout]:
+        """The training table before any group is found, and the layout with what its labels are."""
+        with spelling_settings(as_key):
+            return training_table(self._layout, self.train_source, self._sample)
+
+    @cached_property
+    def _reading(self) -> Reading | None:
+        """Of the other columns, where the group has to be found among them."""
+        table = self._labelled[0]
+        return None if table.group else read_columns(table, self.test, other_columns(table), self._folds)
+
+    @property
+    def _suited_metric(self) -> tuple[str, str]:
+        if self.name in _TITLES:
+            return "pauc" if self.name == ISIC_2024 else "auc", "it is this competition's"
+        return suited_metric(self.train, self._sample)
 
     def _with_folds(self, table: Table) -> Table:
         """Stored every time, so that this notebook's output is enough to resume from."""
@@ -466,7 +594,7 @@ class Workspace(Report):
 
     def _sections(self) -> list[str | pd.DataFrame]:
         layout = self._layout
-        found = {name: getattr(layout, name) for name in layouts.SETTINGS}
+        found = {name: getattr(layout, name) for name in SETTINGS}
         parts = ", ".join(f"{name} = {value}" for name, value in found.items() if value is not None)
         return [
             _TITLES.get(layout.name, f"Your data: {layout.name}"),

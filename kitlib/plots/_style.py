@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-BLUE, ORANGE, GREEN, GREY = "#0072B2", "#E69F00", "#009E73", "#777777"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+GREY = "#777777"
 MOST_PICTURES = 600
 MOST_ROWS = 60  # Where each image is shown several times.
 
@@ -39,7 +42,9 @@ def plain(text: object, limit: int = 32) -> str:
     """
     line = " ".join(str(text).split())
     if len(line) > limit:
-        line = f"{line[: limit // 2]}…{line[-((limit - 1) // 2) :]}"
+        start = line[: limit // 2]
+        end = line[-((limit - 1) // 2) :]
+        line = f"{start}…{end}"
     return line.replace("$", r"\$")
 
 
@@ -60,11 +65,14 @@ def picture_grid(pictures: Sequence[Any], captions: Sequence[str], title: str, c
 
 
 def lines_of_pictures(lines: Sequence[Sequence[tuple[Any, str]]], title: str) -> "Figure":
-    """Each line holds pictures with their captions."""
-    columns, white = max(map(len, lines)), ([[[255, 255, 255]]], "")
-    pictures, captions = zip(
-        *(one for line in lines for one in [*line, *[white] * columns][:columns]), strict=True
-    )
+    """Each line holds pictures with their captions. Short lines are filled up with white."""
+    columns = max(map(len, lines))
+    white = ([[[255, 255, 255]]], "")
+    cells: list[tuple[Any, str]] = []
+    for line in lines:
+        cells += line
+        cells += [white] * (columns - len(line))
+    pictures, captions = zip(*cells, strict=True)
     return picture_grid(pictures, captions, title, columns)
 
 

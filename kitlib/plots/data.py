@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, islice, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,9 @@ from kitlib.leaks.report import Audit
 from kitlib.plots._style import BLUE, GREEN, MOST_PICTURES, ORANGE, new_figure, picture_grid, plain
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
 _MOST_CLASSES = 10
 _SYNTHETIC_ID = "SYNTH_"
@@ -48,8 +50,16 @@ def samples(
 
     >>> figure = kit.plots.samples(train, count=6)
     """
-    records, table = (table, table.table) if isinstance(table, Records) else (None, check_table(table))
-    rows = sample_rows(table, whole_number("count", count, 1, MOST_PICTURES), whole_number("seed", seed, 0))
+    if isinstance(table, Records):
+        records = table
+        table = records.table
+    else:
+        records = None
+        table = check_table(table)
+    count = whole_number("count", count, 1, MOST_PICTURES)
+    seed = whole_number("seed", seed, 0)
+    rows = sample_rows(table, count, seed)
+    pictures: list[Image | np.ndarray]
     title = f"{len(rows)} of {len(table):,} {pictures_of(table)}"
     if records is not None and images is None:
         pictures = [decode_image(data) for data in stored_images(records).read(rows)]
@@ -80,15 +90,14 @@ def folds(table: Table) -> "Figure":
     counts = {"Rows": pd.Series(numbers).groupby(numbers).size()}
     if table.group is not None:
         counts[f"Groups ({plain(table.group, 18)})"] = pd.Series(group_keys(table)).groupby(numbers).nunique()
-    regression, by_class = table.task == "regression", None
-    if table.task in ("multiclass", "ordinal"):
-        by_class = pd.DataFrame({"fold": numbers, "class": class_numbers(table)}).value_counts()
-        by_class = by_class.unstack(fill_value=0).sort_index().sort_index(axis=1)
-    elif table.task and not regression:
-        by_class = pd.DataFrame(hard_labels(table)).groupby(numbers).sum()
+    regression = table.task == "regression"
+    by_class = _class_counts(table, numbers)
     if by_class is not None and table.task == "binary":
-        counts["Positives"], by_class = by_class[0], None
-    panels = len(counts) + (regression or by_class is not None)
+        counts["Positives"] = by_class[0]
+        by_class = None
+    panels = len(counts)
+    if regression or by_class is not None:
+        panels += 1
     names = [str(fold) for fold in counts["Rows"].index]
     figure, axes = new_figure(max(3.4 * panels, 5), 3, 1, panels)
     for axis, colour, (title, values) in zip(axes, (BLUE, GREEN, ORANGE), counts.items(), strict=False):
@@ -102,16 +111,31 @@ def folds(table: Table) -> "Figure":
         axes[-1].boxplot(by_fold, tick_labels=names, flierprops={"markersize": 2})
         axes[-1].set(title=plain(table.classes[0], 24), xlabel="Fold")
     if by_class is not None:
-        rarest = by_class.sum().loc[lambda total: total > 0].nsmallest(_MOST_CLASSES).index
-        for column in rarest:
-            shares = 100 * by_class[column] / by_class[column].sum()
-            axes[-1].plot(names, shares, "o-", markersize=3, linewidth=1)
-        title = "Classes" if len(rarest) == len(table.classes) else f"The {len(rarest)} rarest classes"
-        axes[-1].set(title=title, xlabel="Fold", ylabel="% of the class")
-        labels = [plain(table.classes[column], 14) for column in rarest]
-        axes[-1].legend(axes[-1].lines, labels, loc="lower center", ncols=2, fontsize=7, frameon=False)
-        axes[-1].set_ylim(0, 1.2 * axes[-1].get_ylim()[1])
+        _draw_class_shares(axes[-1], table, by_class, names)
     return figure
+
+
+def _class_counts(table: Table, numbers: np.ndarray) -> pd.DataFrame | None:
+    """The rows of each class, as [fold, class]. None if the table has no classes."""
+    if table.task in ("multiclass", "ordinal"):
+        counts = pd.DataFrame({"fold": numbers, "class": class_numbers(table)}).value_counts()
+        return counts.unstack(fill_value=0).sort_index().sort_index(axis=1)
+    if table.task and table.task != "regression":
+        return pd.DataFrame(hard_labels(table)).groupby(numbers).sum()
+    return None
+
+
+def _draw_class_shares(axis: "Axes", table: Table, by_class: pd.DataFrame, fold_names: list[str]) -> None:
+    totals = by_class.sum()
+    rarest = totals[totals > 0].nsmallest(_MOST_CLASSES).index
+    for column in rarest:
+        shares = 100 * by_class[column] / by_class[column].sum()
+        axis.plot(fold_names, shares, "o-", markersize=3, linewidth=1)
+    title = "Classes" if len(rarest) == len(table.classes) else f"The {len(rarest)} rarest classes"
+    axis.set(title=title, xlabel="Fold", ylabel="% of the class")
+    labels = [plain(table.classes[column], 14) for column in rarest]
+    axis.legend(axis.lines, labels, loc="lower center", ncols=2, fontsize=7, frameon=False)
+    axis.set_ylim(0, 1.2 * axis.get_ylim()[1])
 
 
 def duplicates(
@@ -133,7 +157,8 @@ def duplicates(
         raise KitError(f"duplicates plots what audit(...) returns, not a {type(report).__name__}.")
     count = whole_number("count", count, 1, MOST_PICTURES // 2)
     sets = {"train": train, "test": test}
-    sets |= {f"external {number}": getattr(one, "records", one) for number, one in enumerate(external)}
+    for number, external_set in enumerate(external):
+        sets[f"external {number}"] = getattr(external_set, "records", external_set)
     order = ["crosses", "conflict", "similarity"]
     pairs = report.duplicates.sort_values(order, ascending=[False, False, True])
     if pairs.empty:
@@ -141,10 +166,15 @@ def duplicates(
         axis.set_axis_off()
         axis.text(0, 0.5, "The audit found no duplicate pictures to show.", va="center")
         return figure
-    shown, pictures, captions = pairs.head(count), [], []
+    shown = pairs.head(count)
+    pictures = []
+    captions = []
     for number, pair in enumerate(shown.itertuples(), 1):
         notes = ["same bytes" if pair.exact else f"similarity {pair.similarity:.3f}"]
-        notes.append("labels conflict" if pair.conflict else "a leak" if pair.crosses else "")
+        if pair.conflict:
+            notes.append("labels conflict")
+        else:
+            notes.append("a leak" if pair.crosses else "")
         for id, name, note in zip((pair.id_a, pair.id_b), (pair.set_a, pair.set_b), notes, strict=True):
             pictures.append(_picture(sets.get(name), name, id))
             captions.append(f"pair {number}: {name}\n{id}\n{note or ' '}")
@@ -152,23 +182,26 @@ def duplicates(
 
 
 def sample_rows(table: Table, count: int, seed: int) -> np.ndarray:
+    """Random rows, taken from each kind in turn. A kind is a class, a set of labels or a range of numbers."""
     order = np.random.default_rng(seed).permutation(len(table))
     if table.task is None:
         return order[:count]
     if table.task == "regression":
-        kinds = (pd.Series(label_matrix(table)[:, 0]).rank().to_numpy("int64") - 1) * count // len(table)
+        ranks = pd.Series(label_matrix(table)[:, 0]).rank().to_numpy("int64") - 1
+        kinds = ranks * count // len(table)
     elif table.task in ("multiclass", "ordinal"):
         kinds = class_numbers(table)
     else:
         kinds = np.unique(hard_labels(table), axis=0, return_inverse=True)[1].ravel()
-    by_kind = (order[kinds[order] == kind][:count] for kind in np.unique(kinds)[::-1][:count])
-    turns = chain(*zip_longest(*by_kind))
-    rows = np.array(list(islice((row for row in turns if row is not None), count)))
+    highest_kinds = np.unique(kinds)[::-1][:count]
+    by_kind = (order[kinds[order] == kind][:count] for kind in highest_kinds)
+    turns = (row for row in chain(*zip_longest(*by_kind)) if row is not None)
+    rows = np.array(list(islice(turns, count)))
     return rows[np.argsort(-kinds[rows], kind="stable")]
 
 
 def pictures_of(table: Table) -> str:
-    """A picture gets copied out of its notebook, so it says by itself that the demo's are made up."""
+    """What a title calls the pictures. The demo's say that they are made up, since figures get copied."""
     return "synthetic pictures" if table.ids[0].startswith(_SYNTHETIC_ID) else "pictures"
 
 
@@ -186,13 +219,14 @@ def _labels(table: Table, rows: np.ndarray) -> list[str]:
     return [", ".join(np.array(table.classes)[label]) or "no label" for label in labels]
 
 
-def _picture(records: Records | None, name: str, id: str) -> Any:
+def _picture(records: Records | None, name: str, id: str) -> "Image":
     if not isinstance(records, Records) or id not in records.ids:
         raise KitError(f"{id} is not in the records given for '{name}'. Pass the same records as to audit.")
-    return decode_image(stored_images(records).read(np.flatnonzero(records.ids == id))[0])
+    rows = np.flatnonzero(records.ids == id)
+    return decode_image(stored_images(records).read(rows)[0])
 
 
-def _thumbnail(source: ImageSource, id: str) -> Any:
+def _thumbnail(source: ImageSource, id: str) -> "Image | np.ndarray":
     try:
         picture = decode_image(source.read(id))
     except KitError as error:  # One bad file is for write_records to report, together with all the others.

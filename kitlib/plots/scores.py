@@ -1,4 +1,4 @@
-"""Plots of out-of-fold predictions. A member is a run, a blend, a stack or a pair of files.
+"""Plots of out-of-fold predictions. They take any member, or its files.
 
 A run of some folds is plotted on those, and the title says which.
 """
@@ -13,6 +13,9 @@ from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.table import FOLD, Table, hard_labels, target_columns, task_of
+from kitlib.members.combining.blend import Blend
+from kitlib.members.entrants import MemberLike, Members
+from kitlib.members.pool import Pool, line_up
 from kitlib.plots._style import (
     BLUE,
     GREY,
@@ -26,10 +29,7 @@ from kitlib.plots._style import (
 from kitlib.runs.gradcam import shown_cases
 from kitlib.runs.run import Run
 from kitlib.scoring import intervals
-from kitlib.scoring.combining.combined import Blend
 from kitlib.scoring.ensemble import ranks
-from kitlib.scoring.members import MemberLike, Members
-from kitlib.scoring.pool import Pool, line_up
 from kitlib.tasks.formulas import MIN_TPR, has_both_classes
 from kitlib.tasks.kinds import Ordinal
 from kitlib.tasks.metrics import Metric, as_metric, score, score_matrix
@@ -46,7 +46,7 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     """The pooled out-of-fold ROC curve, with the pAUC region shaded. Several classes get a curve each.
 
     Args:
-        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        member: Any member, or a file of out-of-fold predictions.
         table: Labels and groups, for files that lack them.
 
     Returns:
@@ -59,9 +59,12 @@ def roc(member: MemberLike, table: Table | None = None) -> "Figure":
     pool = line_up([member], table, allow_parts=True).on("rank")
     if task_of(pool.table).scaled:
         raise KitError(f"A target that is {pool.table.task} has no ROC curve. Use plots.predicted.")
-    y, pred, binary = hard_labels(pool.table), pool.predictions[0], pool.table.task == "binary"
+    y = hard_labels(pool.table)
+    pred = pool.predictions[0]
+    binary = pool.table.task == "binary"
     auc, pauc = (score_matrix(y, pred, metric, task_of(pool.table)) for metric in MIN_TPR)
-    columns, floor = np.flatnonzero(has_both_classes(y)), MIN_TPR["pauc"]
+    columns = np.flatnonzero(has_both_classes(y))
+    floor = MIN_TPR["pauc"]
     named = not binary and len(columns) <= _MOST_NAMED
     figure, (axis,) = new_figure(8.5 if named else 5.6, 5.2)
     axis.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=1)
@@ -94,7 +97,7 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
     hits, misses and false alarms.
 
     Args:
-        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        member: Any member, or a file of out-of-fold predictions.
         table: Labels and groups, for files that lack them.
 
     Returns:
@@ -108,8 +111,9 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
         raise KitError("A regression has no classes to confuse. Use plots.predicted.")
     true, chosen = task.true_and_chosen(pool.y, pool.predictions[0])
     shown = np.sort(np.argsort(-(true != chosen).sum(axis=0), kind="stable")[:_MOST_CLASSES])
-    true, chosen = true[:, shown], chosen[:, shown]
-    rows = columns = [plain(task.classes[one], 18) for one in shown]
+    true = true[:, shown]
+    chosen = chosen[:, shown]
+    rows = columns = [plain(task.classes[place], 18) for place in shown]
     if task.name == "multilabel":
         columns = ["found", "missed", "false alarm"]
         counts = np.column_stack([part.sum(axis=0) for part in (true & chosen, true > chosen, true < chosen)])
@@ -128,8 +132,8 @@ def confusion(member: MemberLike, table: Table | None = None) -> "Figure":
     axis.set_xticks(range(len(columns)), columns, **slant)
     axis.set_yticks(range(len(rows)), rows)
     axis.set(xlabel="Predicted", ylabel="Label" if columns != rows else "True")
-    cut = f"\nthe {len(rows)} of {len(task.classes):,} with most mistakes" * (len(rows) < len(task.classes))
-    figure.suptitle(_title(pool) + cut)
+    cut = f"\nthe {len(rows)} of {len(task.classes):,} with most mistakes"
+    figure.suptitle(_title(pool) + (cut if len(rows) < len(task.classes) else ""))
     return figure
 
 
@@ -137,7 +141,7 @@ def predicted(member: MemberLike, table: Table | None = None) -> "Figure":
     """Out-of-fold predictions against the true numbers or grades. Up to 12 targets get a panel each.
 
     Args:
-        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        member: Any member, or a file of out-of-fold predictions.
         table: Labels and groups, for files that lack them.
 
     Returns:
@@ -156,11 +160,12 @@ def predicted(member: MemberLike, table: Table | None = None) -> "Figure":
     rows = -(-len(names) // columns)
     figure, axes = new_figure(max(3.6 * columns, 5), max(3.5 * rows, 4.8), rows, columns)
     for axis, name, y, pred in zip(axes, names, pool.y.T, pool.predictions[0].T, strict=False):
-        x, ends = y, [y.min(), y.max()]
+        x = y
+        ends = [y.min(), y.max()]
         if isinstance(task, Ordinal):  # Spread out, since all of a grade would lie on one line.
             x = y + np.random.default_rng(0).uniform(-0.2, 0.2, len(y)) * np.diff(task.grades).min()
             if len(task.classes) <= _MOST_NAMED:
-                axis.set_xticks(task.grades, [plain(one, 10) for one in task.classes])
+                axis.set_xticks(task.grades, [plain(grade, 10) for grade in task.classes])
         axis.scatter(x, pred, s=8, color=BLUE, alpha=np.clip(600 / len(y), 0.05, 0.7), linewidths=0)
         axis.plot(ends, ends, color=ORANGE, linewidth=1)
         error = score(y, pred, "rmse")
@@ -177,7 +182,7 @@ def fold_scores(
     """The score of each fold and of all rows together, with 95% intervals.
 
     Args:
-        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        member: Any member, or a file of out-of-fold predictions.
         table: Labels and groups, for files that lack them.
         metric: By default, the member's own.
 
@@ -223,8 +228,11 @@ def correlation(members: Members, table: Table | None = None) -> "Figure":
     >>> figure = kit.plots.correlation([run, run])
     """
     pool = line_up(members, table, "auc", allow_missing_ids=True, allow_parts=True).on("rank")
-    n, names = len(pool.members), [plain(member.name, 26) for member in pool.members]
-    ranked = [ranks(pool.predictions[n], one.folds).ravel() for n, one in enumerate(pool.members)]
+    n = len(pool.members)
+    names = [plain(member.name, 26) for member in pool.members]
+    ranked = [
+        ranks(pred, member.folds).ravel() for pred, member in zip(pool.predictions, pool.members, strict=True)
+    ]
     with np.errstate(invalid="ignore", divide="ignore"):  # A constant member correlates with nothing.
         matrix = np.atleast_2d(np.corrcoef(ranked))
     lowest = float(np.nanmin(matrix, initial=0.9))
@@ -256,7 +264,8 @@ def weights(blend: Blend) -> "Figure":
     if not isinstance(blend, Blend):
         raise KitError(f"weights plots a Blend, not a {type(blend).__name__}. Pass what blend(...) returns.")
     final = blend.weights.sort_values(ascending=False, kind="stable")
-    by_fold, places = blend.fold_weights.loc[final.index].to_numpy(), np.arange(len(final))
+    by_fold = blend.fold_weights.loc[final.index].to_numpy(float)
+    places = np.arange(len(final))
     figure, (axis,) = new_figure(8, 1.6 + 0.36 * len(final))
     axis.barh(places, final, color=BLUE, alpha=0.75, label="chosen on all rows")
     spread = places[:, None] + np.linspace(-0.28, 0.28, by_fold.shape[1])
@@ -265,7 +274,10 @@ def weights(blend: Blend) -> "Figure":
         axis.text(1.02, place, f"{weight:.2f}", transform=axis.get_yaxis_transform(), va="center")
     axis.set_yticks(places, [plain(name) for name in final.index])
     axis.set(xlabel="Weight", xlim=(0, None), ylim=(len(final) - 0.5, -0.5))
-    figure.suptitle(f"Blend weights: held-out {plain(as_metric(blend.metric).title)} {blend.score:.4f}")
+    metric = plain(as_metric(blend.metric).title)
+    figure.suptitle(
+        f"Blend weights: held-out {metric} {blend.score:.4f}" if blend.has_score else "Blend weights"
+    )
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
@@ -279,7 +291,7 @@ def mistakes(
     with `fuse` gets a line for each case.
 
     Args:
-        member: A run, a blend, a stack or a file of out-of-fold predictions.
+        member: Any member, or a file of out-of-fold predictions.
         records: The training records.
         table: Labels and groups, for files that lack them.
         count: How many to show.
@@ -289,17 +301,21 @@ def mistakes(
 
     >>> figure = kit.plots.mistakes(run, train, count=4)
     """
-    records, count = check_records(records), whole_number("count", count, 1, MOST_PICTURES)
+    check_records(records)
+    count = whole_number("count", count, 1, MOST_PICTURES)
     pool = line_up([member], table, allow_parts=True, by_case=False)
     pool = pool.on("rank") if pool.members[0].source is None and pool.table.task == "binary" else pool.on()
     place_of = {name: place for place, name in enumerate(bare_ids(records.ids))}
     places = np.array([place_of.get(name, -1) for name in bare_ids(pool.table.ids)])
     if (places < 0).all():
         raise KitError(f"These records hold no image that '{_title(pool)}' scored. Pass the training ones.")
-    title, run, stored = f"Worst out-of-fold predictions: {_title(pool)}", pool.members[0].model, places >= 0
+    title = f"Worst out-of-fold predictions: {_title(pool)}"
+    run = pool.members[0].model
+    stored = places >= 0
     if isinstance(run, Run) and run.config.fuse:
         first = np.flatnonzero(stored & ~pool.table.frame[pool.table.case].duplicated().to_numpy())
-        rows, lines = _worst(pool, first, count), []
+        rows = _worst(pool, first, count)
+        lines = []
         for row, case in zip(rows, shown_cases(run, records, places[rows], None), strict=True):
             captions = [f"{records.ids[own]}\n{note}\n{_caption(pool, row)}" for own, note in case.items()]
             lines.append(
@@ -328,13 +344,16 @@ def _worst(pool: Pool, candidates: np.ndarray, count: int) -> np.ndarray:
     if pool.table.task != "binary":
         return order[:count]
     # Rare positives all get low scores, so by error alone no false alarm would be shown.
-    missed, alarms = order[pool.y[order, 0] == 1], order[pool.y[order, 0] == 0]
+    missed = order[pool.y[order, 0] == 1]
+    alarms = order[pool.y[order, 0] == 0]
     missed = missed[: max((count + 1) // 2, count - len(alarms))]
     return np.concatenate([missed, alarms[: count - len(missed)]])
 
 
 def _caption(pool: Pool, row: int) -> str:
-    y, pred, classes = pool.y[row], pool.predictions[0][row], pool.table.classes
+    y = pool.y[row]
+    pred = pool.predictions[0][row]
+    classes = pool.table.classes
     if pool.table.task == "binary":
         return f"label {classes[int(y[0])]}\npred {pred[0]:.3f}"
     if pool.table.task == "multiclass":

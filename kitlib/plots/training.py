@@ -13,7 +13,7 @@ from kitlib._functions import function_name
 from kitlib.config.config import Config, augment_of, check_config, shape_of
 from kitlib.config.schedule import epoch_rates
 from kitlib.data.images.decoding import decode_image
-from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.data.records.records import Records, check_records, stored_images, stored_masks
 from kitlib.data.tables.table import task_of
 from kitlib.hardware.devices import current
 from kitlib.inputs.augmentation import on_host
@@ -34,7 +34,7 @@ from kitlib.plots._style import (
     plain,
 )
 from kitlib.plots.data import pictures_of, sample_rows
-from kitlib.runs.gradcam import gradcam_of, shown_cases
+from kitlib.runs.gradcam import as_the_model_sees, gradcam_of, masks_of, shown_cases
 from kitlib.runs.run import Run
 from kitlib.tasks.metrics import metric_for
 
@@ -64,14 +64,17 @@ def augmentations(config: Config, records: Records, *, count: int = 3, seed: int
     table = check_records(records).table
     rows = sample_rows(table, whole_number("count", count, 1, MOST_ROWS), whole_number("seed", seed, 0))
     tiled = np.tile(rows, _DRAWS)  # So that mixup meets another picture.
-    keys, whole = key(seed, np.arange(len(tiled))), slice(0, len(tiled))
+    keys = key(seed, np.arange(len(tiled)))
+    whole = slice(0, len(tiled))
     fill = training_fill(config, record_pixels([records], config, cache=False))(Pictures(tiled, keys, keys))
     (seen,) = in_parallel([fill], len(tiled), shape_of(config))
-    augment, shape = augment_of(config), shape_of(config)
+    augment = augment_of(config)
+    shape = shape_of(config)
     draws = draw_effects(augment, keys, shape) | draw_mixing(augment, keys, shape)[0]
     on_host.apply_effects(seen, draws, whole)
     on_host.mix(seen, draws)
-    pictures, captions = [], []
+    pictures = []
+    captions = []
     for place, data in enumerate(stored_images(records).read(rows)):
         pictures += [decode_image(data), *seen[place :: len(rows)]]
         captions += [table.ids[rows[place]], *(f"draw {number + 1}" for number in range(_DRAWS))]
@@ -165,10 +168,10 @@ def history(run: Run | Sequence[Run]) -> "Figure":
     >>> figure = kit.plots.history(run)
     """
     runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
-    if wrong := [type(one).__name__ for one in runs or [run] if not isinstance(one, Run)]:
+    if wrong := [type(given).__name__ for given in runs or [run] if not isinstance(given, Run)]:
         raise KitError(f"history plots a Run, not a {wrong[0]}. Pass cross_validate's result, or a list.")
     lines, heading = _lines_by_run(runs) if len(runs) > 1 else _lines_by_fold(runs[0])
-    metrics = dict.fromkeys(plain(metric_for(one.metric, task_of(one.table)).title) for one in runs)
+    metrics = dict.fromkeys(plain(metric_for(run.metric, task_of(run.table)).title) for run in runs)
     panels = {
         "loss": "Training loss",
         "val_loss": "Validation loss",
@@ -181,10 +184,11 @@ def history(run: Run | Sequence[Run]) -> "Figure":
         for _, rows in lines:
             axis.plot(*rows[["epoch", column]].dropna().to_numpy().T, "o-", markersize=3, linewidth=1.2)
         axis.set(title=panels[column], xlabel="Epoch")
-        axis.set_xlim(0.5, max(one.config.epochs for one in runs) + 0.5)
+        axis.set_xlim(0.5, max(run.config.epochs for run in runs) + 0.5)
         axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     if lines:
-        labels, columns = [label for label, _ in lines], 8 if len(runs) == 1 else 4
+        labels = [label for label, _ in lines]
+        columns = 8 if len(runs) == 1 else 4
         figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(heading)
     return figure
@@ -208,7 +212,8 @@ def gradcam(
     >>> figure = kit.plots.gradcam(run, train, count=2)
     """
     check_type("run", run, Run, "a Run", "Pass what cross_validate returns.")
-    table, columns = check_records(records).table, task_of(run.table).columns
+    table = check_records(records).table
+    columns = task_of(run.table).columns
     rows = sample_rows(table, whole_number("count", count, 1, MOST_ROWS), whole_number("seed", seed, 0))
     if run.config.fuse:
         lines = shown_cases(run, records, rows, fold)
@@ -220,7 +225,8 @@ def gradcam(
     for line in lines:
         # Within a case, the maps share one scale, so that a picture which does not count stays dark.
         brightest = max(found[row][1].max() for row in line) if run.config.fuse else 0
-        above, below = [], []
+        above = []
+        below = []
         for row, note in line.items():
             picture, evidence, column, value = found[row]
             above.append((picture, f"{table.ids[row]}\n{note}".strip()))
@@ -228,6 +234,43 @@ def gradcam(
             below.append((glowing, f"{columns[column]} {value:.3f}"))
         tiles += [above, below]
     return lines_of_pictures(tiles, f"Where '{run.name}' looks, in orange")
+
+
+def masks(run: Run, records: Records, *, fold: int | None = None, count: int = 6, seed: int = 0) -> "Figure":
+    """What a run with `mask_loss` has learnt of where the object is.
+
+    Args:
+        run: The run.
+        records: Where the pictures come from. They need no masks.
+        fold: Whose model to use. By default, a training picture goes to the model that did not train on it.
+        count: How many pictures.
+        seed: Another seed shows others.
+
+    Returns:
+        The figure, with each picture above its true mask, if it has one, and the model's.
+
+    >>> from PIL import Image
+    >>> Image.new("L", (16, 16), 255).save(f"{table.ids[0]}_mask.png")
+    >>> masked = kit.write_records(table, data / "jpeg/train", "masked", 16, masks="{id}_mask.png")
+    >>> guided = config.replace(mask_loss=0.5)
+    >>> run = kit.cross_validate(guided, masked, out="runs/masked", folds=[0])  # doctest: +ELLIPSIS
+    Fold 0: ...
+    >>> figure = kit.plots.masks(run, masked, count=2)
+    """
+    check_type("run", run, Run, "a Run", "Pass what cross_validate returns.")
+    table = check_records(records).table
+    rows = sample_rows(table, whole_number("count", count, 1, MOST_ROWS), whole_number("seed", seed, 0))
+    learnt = masks_of(run, records, rows, fold)
+    has_mask = stored_masks(records).checksums > 0
+    columns = []
+    for row, pixels, drawn in zip(rows, as_the_model_sees(run, records, rows), learnt, strict=True):
+        picture = pixels[..., :3]
+        mask = pixels[..., 3].astype(np.float32) / 255
+        true = _glowing(picture, mask), "true" if has_mask[row] else "no mask"
+        columns.append([(picture, table.ids[row]), true, (_glowing(picture, drawn), "learnt")])
+    sixes = [columns[start : start + 6] for start in range(0, len(columns), 6)]
+    lines = [list(line) for six in sixes for line in zip(*six, strict=True)]
+    return lines_of_pictures(lines, f"The masks that '{run.name}' has learnt, in orange")
 
 
 def _glowing(picture: np.ndarray, evidence: np.ndarray) -> np.ndarray:

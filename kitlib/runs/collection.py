@@ -27,11 +27,13 @@ def merge_runs(parts: Sequence[Source], out: PathLike) -> Run:
     >>> kit.merge_runs(["runs/tiny"], "runs/merged").complete
     True
     """
-    folders, merged = as_folders(parts), RunFolder(local_path("out", out))
+    folders = as_folders(parts)
+    merged = RunFolder(local_path("out", out))
     if not folders:
         raise KitError("There are no parts to merge. Pass a list of runs or run folders.")
     with lock(merged.home):
-        merge(merged := RunFolder(merged.home).settled(), folders)
+        merged = RunFolder(merged.home).settled()
+        merge(merged, folders)
         return publish(merged)
 
 
@@ -45,7 +47,7 @@ def publish(folder: RunFolder, tensorboard: bool = False, metric: str | Metric |
     folder.write_history(folder.manifest(), tensorboard)
     run = Run(folder.path)
     if isinstance(metric, Metric) and run._has_folds and run._results:
-        folder.save_scores(with_metric(run, metric)._all_scores)
+        with_metric(run, metric)._keep_scores(folder)
     if run.complete:
         if run._has_folds:
             write_csv(run.oof, folder.path / "oof.csv")

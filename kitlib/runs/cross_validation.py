@@ -1,7 +1,7 @@
 """`cross_validate` and `fit_all`: one call starts a run, resumes it, or trains a part of it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,26 +9,26 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError
 from kitlib._files import PathLike
 from kitlib._functions import argument_count
-from kitlib.config.config import Config, check_config, is_steered, precision_on
+from kitlib.config.config import Config, check_config, corrected_columns, is_steered, precision_on
 from kitlib.data.folds import check_folds
-from kitlib.data.records.records import Records, check_records, check_records_suit, stored_images
+from kitlib.data.records.records import Records, check_records, stored_images
+from kitlib.data.tables.corrected import label_caveats
 from kitlib.hardware import machine
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.clock import Budget, OutOfTime
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import on_leader, say
 from kitlib.hardware.memory import explaining_memory
-from kitlib.inputs.example_index import index_of
+from kitlib.inputs.ancestry import handed_down
 from kitlib.inputs.examples import Examples, chosen_folds
 from kitlib.inputs.external import External
-from kitlib.inputs.metadata import Encoder
 from kitlib.runs.collection import Source, as_folders, publish
-from kitlib.runs.duration import length_within, stored_length
+from kitlib.runs.duration import length_within
 from kitlib.runs.run import Run, with_metric
 from kitlib.store.folder import RunFolder
 from kitlib.store.manifest import Manifest
 from kitlib.store.recipe import Recipe, fingerprint
-from kitlib.store.resuming import opened
+from kitlib.store.resuming import goes_on, opened
 from kitlib.store.saver import Saver
 
 if TYPE_CHECKING:
@@ -140,10 +140,11 @@ def _train(config: Config, examples: Examples, test: Records | None, call: _Call
     callbacks = list(call.callbacks) if isinstance(call.callbacks, list | tuple) else [call.callbacks]
     for callback in callbacks:
         argument_count("callbacks", callback)
-    budget, wanted = Budget(call.hours), chosen_folds(call.folds, examples.fold_numbers())
-    hardware, out = current(), RunFolder(local_path("out", call.out))
-    if config.epochs == "auto":
-        config = _with_length(config, examples, test, call, wanted, out)
+    budget = Budget(call.hours)
+    wanted = chosen_folds(call.folds, examples.fold_numbers())
+    hardware = current()
+    out = RunFolder(local_path("out", call.out))
+    examples.check_test(config, test)
     # These import Keras, which has to come after the hardware is set up.
     from kitlib.engine.loop import Loop
     from kitlib.engine.reporting import Reporter
@@ -154,8 +155,14 @@ def _train(config: Config, examples: Examples, test: Records | None, call: _Call
     start = StartingWeights(config, examples)
     if call.overwrite and start.earlier and start.earlier.home.resolve() == out.home.resolve():
         raise KitError("`weights` is the run that overwrite=True would delete. Choose another `out`.")
+    on_leader(lambda: start.check(wanted))
     asked = _recipe(config, examples, test, start, wanted)
-    on_leader(lambda: start.check(wanted, asked.rows))
+    if config.epochs == "auto":
+        earlier = on_leader(lambda: _earlier_length(asked, out, call))
+        config = (
+            config.replace(**earlier) if earlier else _measured_length(config, examples, test, wanted, call)
+        )
+        asked = _with_config(asked, config)
     opening = opened(out, asked, as_folders(call.resume_from), hardware.replicas, call.overwrite)
     with ExitStack() as held:
 
@@ -166,10 +173,12 @@ def _train(config: Config, examples: Examples, test: Records | None, call: _Call
         folder, text = on_leader(open_folder)
         kept = Manifest.parse(text)
         sizes = {name: getattr(kept.config, name) for name in ("batch_size", "micro_batch_size")}
-        recipe, stored = replace(asked, manifest=kept), folder.folds(kept)
-        begun = on_leader(lambda: [n for n, one in stored.items() if n in wanted or one.trained])
-        left = on_leader(lambda: [n for n in begun if not stored[n].finished])
-        trace, stopped = folder.path / "profile" if call.profile else None, ""
+        recipe = replace(asked, manifest=kept)
+        stored = folder.folds(kept)
+        begun = on_leader(lambda: [fold for fold in stored if fold in wanted or stored[fold].trained])
+        left = on_leader(lambda: [fold for fold in begun if not stored[fold].finished])
+        trace = folder.path / "profile" if call.profile else None
+        stopped = ""
         try:
             if left:
                 budget.require()
@@ -183,39 +192,62 @@ def _train(config: Config, examples: Examples, test: Records | None, call: _Call
         on_leader(lambda: folder.create(recipe, examples.table))
         folder = folder if stopped else on_leader(folder.settled)
         run = on_leader(lambda: publish(folder, call.tensorboard, config.metric))
-    say(stopped + (run := with_metric(run, config.metric))._summary())
+    run = with_metric(run, config.metric)
+    say(stopped + run._summary())
     return run
 
 
-def _with_length(
-    config: Config, examples: Examples, test: Records | None, call: _Call, folds: list[int], out: RunFolder
+def _earlier_length(asked: Recipe, out: RunFolder, call: _Call) -> dict[str, Any] | None:
+    """The settings that epochs="auto" chose for the run that this call goes on from, if there is one."""
+    config = asked.manifest.config
+    for whole in (out, *as_folders(call.resume_from)):
+        for folder in (whole.draft, whole):
+            if not (folder.exists and folder.manifest().auto_length):
+                continue
+            stored = folder.manifest().config
+            length = {"epochs": stored.epochs, "epoch_size": config.epoch_size or stored.epoch_size}
+            if not call.overwrite:  # Any other difference is refused later, by its name.
+                return length
+            with suppress(KitError):  # Other settings may not suit so few epochs.
+                if goes_on(folder, _with_config(asked, config.replace(**length)), current().replicas):
+                    return length
+    return None
+
+
+def _measured_length(
+    config: Config, examples: Examples, test: Records | None, folds: list[int], call: _Call
 ) -> Config:
-    folders = [out, *as_folders(call.resume_from)]
-    if length := on_leader(lambda: stored_length(config, folders, call.overwrite)):
-        return config.replace(**length)
     if call.hours is None:
         raise KitError('epochs="auto" fills the time that there is. Pass `hours`, or a number of epochs.')
     return length_within(config, examples, test, folds, 3600 * call.hours - on_leader(machine.seconds_used))
 
 
+def _with_config(recipe: Recipe, config: Config) -> Recipe:
+    return replace(recipe, manifest=replace(recipe.manifest, config=config))
+
+
 def _recipe(
     config: Config, examples: Examples, test: Records | None, start: "StartingWeights", wanted: list[int]
 ) -> Recipe:
-    hardware, preprocessing = current(), stored_images(examples.records[0]).preprocessing
-    if test is not None:  # So that what the test set lacks fails now, and not in an hour.
-        check_records_suit(check_records(test, "test"), preprocessing, "The test records")
-        Encoder.fit(examples.metadata, examples.metadata_sizes).encode(test.table.frame)
-        index_of(config, {"the test table": test.table}, examples.slots)
+    hardware = current()
+    parents = [teacher.ancestry for teacher in examples.teachers.values()]
+    if starts_from := on_leader(lambda: start.ancestry):
+        parents.append(starts_from)
+    caveats = [caveat for parent in parents for caveat in handed_down(parent.name, parent.caveats)]
+    caveats += label_caveats(examples.table, corrected_columns(config))
+    checksums, weights_digest = on_leader(start.checksums)
     manifest = Manifest(
-        **vars(examples.blueprint(config, start.backbone.architecture, start.head)),
+        **vars(start.blueprint(config)),
         global_batch=global_batch(config.batch_size, hardware.replicas),
         precision=precision_on(config, hardware),
         folds=examples.fold_numbers(),
-        preprocessing=preprocessing,
+        preprocessing=stored_images(examples.records[0]).preprocessing,
         test_id=None if test is None else test.table.id,
         test_case=None if test is None else test.table.case,
         asked=None if wanted == examples.fold_numbers() else wanted,
-        **on_leader(start.checksums),
+        start=checksums,
+        weights_digest=weights_digest,
+        auto_length=config.epochs == "auto",
+        inherited_caveats=list(dict.fromkeys(caveats)),
     )
-    rows = fingerprint(examples, test)
-    return Recipe(manifest, rows | on_leader(lambda: start.inherited(rows)))
+    return Recipe(manifest, fingerprint(examples, test, parents))

@@ -1,17 +1,18 @@
 """`diagnose`: the speed of each stage of training, by itself."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Generator
-from timeit import timeit
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kitlib._arguments import whole_number
-from kitlib.config.config import Config, check_config, precision_on, shape_of, source_shape
+from kitlib.config.config import Config, check_config, shape_of, source_shape
 from kitlib.data.records.records import Records
+from kitlib.hardware.clock import seconds_of
 from kitlib.hardware.devices import current
 from kitlib.hardware.hosts import say
 from kitlib.hardware.memory import explaining_memory
@@ -21,7 +22,7 @@ from kitlib.inputs.metadata import Encoder
 from kitlib.inputs.pipeline import INPUT_REMEDY, check_room, in_parallel, training_batches, training_fill
 from kitlib.inputs.readers import Pixels, record_pixels
 
-_WARM_UP = 2
+_WARM_UP_BATCHES = 2
 _REMEDIES = {
     "input": INPUT_REMEDY,
     "transfer": "Only smaller images send fewer bytes.",
@@ -36,7 +37,7 @@ def diagnose(config: Config, train: Records, *, batches: int = 20) -> pd.Series:
     Args:
         config: The recipe.
         train: The training records.
-        batches: How many global batches to time.
+        batches: How many global batches to time. A slow device is timed on fewer.
 
     Returns:
         Images per second. `read`, `decode` and `augment` are the host's stages alone, and `input` is all of
@@ -48,14 +49,15 @@ def diagnose(config: Config, train: Records, *, batches: int = 20) -> pd.Series:
     The bottleneck is ...
     """
     check_config(config)
-    count, hardware = whole_number("batches", batches, 1, 10_000), current()
+    count = whole_number("batches", batches, 1, 10_000)
     examples = Examples(config, train)
-    plan = TrainingBatches(config, examples, ALL_ROWS, hardware.replicas)
+    plan = TrainingBatches(config, examples, ALL_ROWS, current().replicas)
     metadata = Encoder.fit(examples.metadata, examples.metadata_sizes).encode(examples.metadata)
     seconds, batch = _host_seconds(plan, train, metadata, count)
     seconds |= _device_seconds(config, examples, batch, count)
-    speeds = (count * plan.size * plan.width / pd.Series(seconds)).rename("images/s")
-    slowest = speeds.attrs["bottleneck"] = str(speeds[list(_REMEDIES)].idxmin())
+    speeds = (plan.size * plan.width / pd.Series(seconds)).rename("images/s")
+    slowest = str(speeds[list(_REMEDIES)].idxmin())
+    speeds.attrs["bottleneck"] = slowest
     say(f"The bottleneck is {slowest}, at {speeds[slowest]:,.0f} images/s. {_REMEDIES[slowest]}")
     return speeds
 
@@ -63,55 +65,65 @@ def diagnose(config: Config, train: Records, *, batches: int = 20) -> pd.Series:
 def _host_seconds(
     plan: TrainingBatches, train: Records, metadata: dict[str, np.ndarray], count: int
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """The stages' times, and one batch. "input" is that of a first epoch, which has to decode."""
+    """Each stage's seconds for a batch, and one batch. "input" is a first epoch's, which has to decode."""
     from kitlib.hardware.mesh import Placement
 
-    config, steps, own = plan.config, range(_WARM_UP + count), Placement(current()).own_rows(plan.size)
-    size, fresh = (own.stop - own.start) * plan.width, record_pixels([train], config, cache=False)
+    config = plan.config
+    own_rows = Placement(current()).own_rows(plan.size)
+    size = (own_rows.stop - own_rows.start) * plan.width
     check_room(size, source_shape(config))
-    first = plan.pictures(0, own).rows
-    held = Pixels(fresh.images, source_shape(config), keep=len(train))
-    held.get(first)
-    decode, augment = training_fill(config.replace(augment="none", tta=1), fresh), training_fill(config, held)
-    decoded = (decode(plan.pictures(step, own)) for step in steps)
-    augmented = (augment(plan.pictures(step, own)._replace(rows=first)) for step in steps)
-    streams: dict[str, Generator[Any, None, None]] = {
-        "read": (fresh.images.read(plan.pictures(step, own).rows) for step in steps),
-        "decode": in_parallel(decoded, size, shape_of(config)),
-        "augment": in_parallel(augmented, size, shape_of(config)),
-        "input": training_batches(plan, fresh, metadata, own, steps),
+    uncached = record_pixels([train], config, cache=False)
+    cached = Pixels(uncached.images, source_shape(config), keep=len(train))
+    cached_rows = plan.pictures(0, own_rows).rows
+    cached.get(cached_rows)
+    decode = training_fill(config.replace(augment="none", tta=1), uncached)
+    augment = training_fill(config, cached)
+
+    def reading(steps: range) -> Iterable[object]:
+        return (uncached.images.read(plan.pictures(step, own_rows).rows) for step in steps)
+
+    def decoding(steps: range) -> Iterable[object]:
+        fills = (decode(plan.pictures(step, own_rows)) for step in steps)
+        return in_parallel(fills, size, shape_of(config))
+
+    def augmenting(steps: range) -> Iterable[object]:
+        fills = (augment(plan.pictures(step, own_rows)._replace(rows=cached_rows)) for step in steps)
+        return in_parallel(fills, size, shape_of(config))
+
+    # Starting it traces the user's augmentation, which is no part of a batch's time.
+    warm_up, timed = (training_batches(plan, uncached, metadata, own_rows, steps) for steps in _spans(count))
+    seconds = {
+        "read": _seconds_a_batch(map(reading, _spans(count)), count),
+        "decode": _seconds_a_batch(map(decoding, _spans(count)), count),
+        "augment": _seconds_a_batch(map(augmenting, _spans(count)), count),
+        "input": _seconds_a_batch(iter([warm_up, timed]), count),
     }
-    seconds = {}
-    for name, stream in streams.items():  # Whole, since its threads work ahead of any warming up.
-        began = time.perf_counter()
-        (last,) = deque(stream, maxlen=1)
-        seconds[name] = (time.perf_counter() - began) * count / len(steps)
-    return seconds, last
+    with closing(training_batches(plan, uncached, metadata, own_rows, range(1))) as batches:
+        return seconds, next(batches)
 
 
-def _device_seconds(config: Config, examples: Examples, batch: Any, count: int) -> dict[str, float]:
+def _spans(count: int) -> tuple[range, range]:
+    """The steps that warm a stage up, and other steps to time, whose files the disk has not cached."""
+    return range(_WARM_UP_BATCHES), range(_WARM_UP_BATCHES, _WARM_UP_BATCHES + count)
+
+
+def _seconds_a_batch(streams: Iterator[Iterable[object]], count: int) -> float:
+    """A stream is timed whole, since its threads work ahead of the batch that is asked for."""
+    return seconds_of(lambda: deque(next(streams), maxlen=0), most=1) / count
+
+
+def _device_seconds(
+    config: Config, examples: Examples, batch: dict[str, Any], count: int
+) -> dict[str, float]:
     import jax
 
     from kitlib.engine.step import TrainingStep
-    from kitlib.hardware.mesh import Placement
     from kitlib.models.backbones import backbone_of
 
-    placement = Placement(current())
-    blueprint = examples.blueprint(config, backbone_of(config).architecture)
-    step = TrainingStep(blueprint, precision_on(config, current()), placement)
+    step = TrainingStep.on_this_machine(examples.blueprint(config, backbone_of(config).architecture))
     say("Compiling the training step. A large backbone takes minutes.")
-    compiled, state = step.compiled, step.prediction.place(step.initial_state())
-    on_devices, rate = placement.split(batch), placement.place(np.array(0, np.float32))
-
-    def compute() -> None:
-        nonlocal state
-        state, loss = compiled(state, on_devices, rate)
-        loss.block_until_ready()
-
-    transfer = _time(lambda: jax.block_until_ready(placement.split(batch)), count)
-    return {"transfer": transfer, "compute": _time(compute, count)}
-
-
-def _time(action: Callable[[], object], count: int) -> float:
-    timeit(action, number=_WARM_UP)
-    return timeit(action, number=count)
+    _ = step.compiled
+    state = step.prediction.place(step.initial_state())
+    transfer = seconds_of(lambda: jax.block_until_ready(step.placement.split(batch)), count)
+    _, compute = step.timed(state, repeat(step.placement.split(batch)), count)
+    return {"transfer": transfer, "compute": compute}

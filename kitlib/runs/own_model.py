@@ -1,10 +1,11 @@
 """For people who write their own `model.fit`."""
 
 import atexit
-import gc
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from kitlib._optional import tensorflow
 from kitlib.config.config import Config, check_config, precision_on, shape_of, source_shape, views_of
 from kitlib.data.folds import check_folds
 from kitlib.data.records.records import Records, check_records, stored_images
-from kitlib.data.tables.table import fold_numbers, take
+from kitlib.data.tables.table import Table, fold_numbers, take, task_of
 from kitlib.hardware.batch import global_batch
 from kitlib.hardware.devices import current, distribute_keras
 from kitlib.hardware.memory import explaining_memory
@@ -23,9 +24,22 @@ from kitlib.inputs.batches import PredictionBatches, TrainingBatches
 from kitlib.inputs.examples import ALL_ROWS, Examples, chosen_folds
 from kitlib.inputs.pipeline import Fill, check_room, in_parallel, prediction_images, training_fill
 from kitlib.inputs.readers import Pixels, record_pixels
+from kitlib.scoring.predictions import Output
+from kitlib.tasks.metrics import metric_for
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+
+    from kitlib.config.blueprint import Blueprint
+
+_Pass = Callable[[], Iterator[tuple[np.ndarray, ...]]]  # Gives the batches of one pass over a dataset.
+_SECONDS_TO_LEAVE = 0.2
 
 
-def dataset(records: Records, config: Config, fold: int | None = None, training: bool = True) -> Any:
+def dataset(
+    records: Records, config: Config, fold: int | None = None, training: bool = True
+) -> "tf.data.Dataset":
     """The kit's input pipeline, for your own `model.fit`.
 
     Args:
@@ -44,8 +58,10 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
     """
     check_config(config)
     rows = _rows_of(records, fold)
-    if config.metadata or config.fuse:
-        raise KitError("kit.dataset gives images alone. Leave out `metadata` and `fuse`, or cross_validate.")
+    if config.metadata or config.fuse or config.mask_loss:
+        raise KitError(
+            "kit.dataset gives images alone. Leave out `metadata`, `fuse` and `mask_loss`, or cross_validate."
+        )
     hardware = current()
     distribute_keras(hardware)  # keras.backend.clear_session() between folds drops it.
     size = global_batch(config.batch_size, hardware.replicas)
@@ -57,39 +73,42 @@ def dataset(records: Records, config: Config, fold: int | None = None, training:
         fold = ALL_ROWS if fold is None else fold
         return _training(pixels, TrainingBatches(config, Examples(config, records), fold, hardware.replicas))
     unlabelled = np.zeros((len(records), 1), np.float32)
-    labels = Examples(config, records).labels if records.table.task else unlabelled
+    labels = Examples(config, records).held_out_labels if records.table.task else unlabelled
     return _evaluation(pixels, PredictionBatches(config, rows, records.ids[rows], size, views=1), labels)
 
 
-def _training(pixels: Pixels, batches: TrainingBatches) -> Any:
-    fill, shape, epoch = training_fill(batches.config, pixels), shape_of(batches.config), 0
+def _training(pixels: Pixels, batches: TrainingBatches) -> "tf.data.Dataset":
+    fill = training_fill(batches.config, pixels)
+    shape = shape_of(batches.config)
+    epoch = 0
     inputs = lru_cache(64)(partial(batches.inputs, metadata={}))
 
     def with_effects(step: int) -> Fill:
-        warped, draws = fill(batches.pictures(step)), inputs(step)["draws"]
+        warp = fill(batches.pictures(step))
+        draws = inputs(step)["draws"]
 
-        def both(out: np.ndarray, part: slice) -> None:
-            warped(out, part)
+        def warp_and_effects(out: np.ndarray, part: slice) -> None:
+            warp(out, part)
             on_host.apply_effects(out, draws, part)
 
-        return both
+        return warp_and_effects
 
     def one_pass() -> Iterator[tuple[np.ndarray, ...]]:
         nonlocal epoch
         steps = range(epoch * batches.steps, (epoch + 1) * batches.steps)
-        for step, images in enumerate(
-            in_parallel(map(with_effects, steps), batches.size, shape), steps.start
-        ):
+        filled = in_parallel(map(with_effects, steps), batches.size, shape)
+        for step, images in enumerate(filled, steps.start):
             on_host.mix(images, inputs(step)["draws"])
             if step == steps[-1]:  # Not at the start, so that a look at one batch moves nothing on.
                 epoch = steps.stop // batches.steps
-            yield images, batches.scale.undo(inputs(step)["targets"][0]["labels"]).astype(np.float32)
+            labels = batches.scale.undo(inputs(step)["targets"][0]["labels"])
+            yield images, labels.astype(np.float32)
 
     outputs = batches.targets[0].head.task.outputs
     return _as_dataset(one_pass, batches.steps, batches.size, [(*shape, 3), (outputs,)])
 
 
-def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) -> Any:
+def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) -> "tf.data.Dataset":
     def one_pass() -> Iterator[tuple[np.ndarray, ...]]:
         for number, images in enumerate(prediction_images(batches, pixels, slice(0, batches.size))):
             yield images, labels[batches.rows(number)], batches.mask(number).astype(np.float32)
@@ -98,34 +117,56 @@ def _evaluation(pixels: Pixels, batches: PredictionBatches, labels: np.ndarray) 
     return _as_dataset(one_pass, batches.count, batches.size, shapes)
 
 
-def _as_dataset(
-    one_pass: Callable[[], Iterator[Any]], count: int, size: int, shapes: list[tuple[int, ...]]
-) -> Any:
+def _as_dataset(one_pass: _Pass, count: int, size: int, shapes: list[tuple[int, ...]]) -> "tf.data.Dataset":
     tf = tensorflow()
     types = [tf.uint8, *[tf.float32] * (len(shapes) - 1)]
     signature = tuple(tf.TensorSpec((size, *shape), kind) for shape, kind in zip(shapes, types, strict=True))
     options = tf.data.Options()
     # The kit's threads work ahead already.
-    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
-    _end_iterators_at_exit()
-    batches = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    options.autotune.enabled = False
+    options.experimental_optimization.inject_prefetch = False
+    batches = tf.data.Dataset.from_generator(partial(_exit().until, one_pass), output_signature=signature)
     return batches.apply(tf.data.experimental.assert_cardinality(count)).with_options(options)
 
 
-@cache
-def _end_iterators_at_exit() -> None:
-    """An iterator waits for its threads as it goes, and one that enters a closing Python never returns."""
+class _Exit:
+    """Gets TensorFlow's threads out of Python before it closes.
 
-    @atexit.register
-    def end_them() -> None:
-        live = set(tensorflow().data.Iterator.__subclasses__())
-        for iterator in [one for one in gc.get_objects() if type(one) in live]:
-            vars(iterator).clear()  # TensorFlow has no close().
+    A thread that is inside by then never returns, and its iterator would wait for it for ever. One that
+    comes later is turned away by TensorFlow itself.
+    """
+
+    def __init__(self) -> None:
+        self._closing = False
+        self._threads_at_work: set[int] = set()
+        atexit.register(self._close)
+
+    def until(self, one_pass: _Pass) -> Iterator[tuple[np.ndarray, ...]]:
+        """The pass's batches, until Python closes."""
+        batches = one_pass()
+        while not self._closing:
+            self._threads_at_work.add(threading.get_ident())
+            try:
+                batch = next(batches, None)
+            finally:
+                self._threads_at_work.discard(threading.get_ident())
+            if batch is None:
+                return
+            yield batch
+
+    def _close(self) -> None:
+        self._closing = True
+        while self._threads_at_work:
+            time.sleep(0.01)
+        time.sleep(_SECONDS_TO_LEAVE)  # They still hand over their last batch, and then end the pass.
+
+
+_exit = cache(_Exit)
 
 
 @explaining_memory("Prediction")
 def predict(
-    model: Any,
+    model: "keras.Model",
     records: Records,
     config: Config | None = None,
     *,
@@ -142,12 +183,13 @@ def predict(
         tta: The number of views. By default, the config's.
 
     Returns:
-        The id and the predictions.
+        The id and the predictions. Where the task is known, they carry it, as `run.predict`'s do.
 
     >>> list(kit.predict(run.model(0), train, fold=0))
     ['image_name', 'pred']
     """
-    rows, hardware = _rows_of(records, fold), current()
+    rows = _rows_of(records, fold)
+    hardware = current()
     import keras
 
     from kitlib.engine.inference import origin_of
@@ -159,10 +201,7 @@ def predict(
         raise KitError("`model` must be a Keras model that is built. Give it a keras.Input, or call it once.")
     origin, encoder = origin_of(model) or (None, None)
     if config is None:
-        shape = getattr(model, "input_shape", None)
-        fixed = isinstance(shape, tuple) and all(shape[1:3]) and shape[1:3]
-        size = fixed or stored_images(records).preprocessing.size
-        config = origin.config if origin else Config(backbone="tiny", size=size)
+        config = origin.config if origin else Config(backbone="tiny", size=_size_for(model, records))
     check_config(config)
     if config.fuse or (origin and origin.config.fuse):
         raise KitError(
@@ -178,7 +217,43 @@ def predict(
     names: Sequence[object] = origin.task.classes if origin else records.table.classes
     names = names if len(names) == outputs.shape[1] else range(outputs.shape[1])
     columns = ["pred"] if outputs.shape[1] == 1 else [f"pred_{name}" for name in names]
-    return pd.DataFrame({records.table.id: records.ids[rows], **dict(zip(columns, outputs.T, strict=True))})
+    frame = pd.DataFrame({records.table.id: records.ids[rows], **dict(zip(columns, outputs.T, strict=True))})
+    output = (
+        _output_of_run(origin, records.table) if origin else _output_of_table(records.table, outputs, config)
+    )
+    return output.attach(frame) if output and output.task.columns == columns else frame
+
+
+def _size_for(model: "keras.Model", records: Records) -> int | tuple[int, int]:
+    """The model's own, or the records' if it takes any."""
+    shape = getattr(model, "input_shape", None)
+    if isinstance(shape, tuple) and len(shape) >= 3 and all(shape[1:3]):
+        return shape[1], shape[2]
+    return stored_images(records).preprocessing.size
+
+
+def _output_of_run(origin: "Blueprint", table: Table) -> Output | None:
+    task = origin.task
+    if task.positive_class is not None:  # It was scored on a binary target, whose classes only a table names.
+        if table.task != "binary":
+            return None
+        task = task_of(table)
+    metric = metric_for(origin.config.metric, task)
+    if table.task and task_of(table) == task:  # The table also knows how a row's labels are joined.
+        return Output.of(table, metric)
+    return Output(task, "amount" if task.scaled else "probability", metric)
+
+
+def _output_of_table(table: Table, outputs: np.ndarray, config: Config) -> Output | None:
+    """None without a target, or where the model gives something else, such as logits or features."""
+    if not table.task:
+        return None
+    task = task_of(table)
+    are_shares = ((outputs >= 0) & (outputs <= 1)).all()
+    add_up = not task.exclusive or np.allclose(outputs.sum(axis=1), 1, atol=0.02)
+    if not task.scaled and not (are_shares and add_up):
+        return None
+    return Output.of(table, metric_for(config.metric, task))
 
 
 def _rows_of(records: Records, fold: int | None) -> np.ndarray:

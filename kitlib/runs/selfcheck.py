@@ -29,7 +29,9 @@ from kitlib.runs.run import Run
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "tensorflow", "tensorflow-cpu", "numpy")
 _CHIPS = {"TPU v5 lite": TARGETS["v5e-1"], "TPU v6 lite": TARGETS["v6e-1"]}
-_PER_REPLICA, _STEPS, _AGREEMENT = 8, 8, 2e-3
+_PER_REPLICA = 8
+_STEPS = 8  # In an epoch.
+_AGREEMENT = 2e-3
 
 
 class _Stopped(Exception):
@@ -40,21 +42,30 @@ def check(backbone: str | None = None) -> tuple[bool, str]:
     """Whether every check passed, and the report. It holds no path, and nothing from the environment."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         hardware = current()
-        installed = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions()}
+        installed = {
+            package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()
+        }
         lines = [
             f"kitlib {__version__} on Python {platform.python_version()}",
             ", ".join(f"{name} {installed[name]}" for name in _LIBRARIES if name in installed),
             f"{hardware}; {machine.cores()} cores, {machine.available_memory() / 1e9:.0f} GB free",
         ]
         checks = _Checks(hardware, Path(folder), backbone)
+        by_name = {
+            "step arithmetic": checks.step_arithmetic,
+            "resuming": checks.resuming,
+            "speed": checks.speed,
+            "agreement with the CPU": checks.agreement,
+        }
         passed = True
-        for name in ("step arithmetic", "resuming", "speed", "agreement with the CPU"):
+        for name, run_check in by_name.items():
             print(f"Checking the {name} ...", flush=True)
             try:
                 with redirect_stdout(io.StringIO()):
-                    holds, detail = getattr(checks, name.split()[0])()
+                    holds, detail = run_check()
             except Exception as error:
-                holds, detail = False, f"{type(error).__name__}: {_impersonal(str(error))}"
+                holds = False
+                detail = f"{type(error).__name__}: {_impersonal(str(error))}"
             passed &= holds
             lines.append(f"{'ok' if holds else 'FAILED'}: {name}: {detail}")
     return passed, "\n".join(lines)
@@ -62,7 +73,9 @@ def check(backbone: str | None = None) -> tuple[bool, str]:
 
 class _Checks:
     def __init__(self, hardware: Hardware, folder: Path, backbone: str | None) -> None:
-        self._hardware, self._folder, self._backbone = hardware, folder, backbone
+        self._hardware = hardware
+        self._folder = folder
+        self._backbone = backbone
         self._batch = global_batch(_PER_REPLICA, hardware.replicas)
         tiny = Config(backbone="tiny", size=32, batch_size=_PER_REPLICA, epochs=3)
         self._config = tiny.replace(learning_rate=1e-3, precision="float32")
@@ -71,7 +84,7 @@ class _Checks:
         self._images = data / "jpeg/train"
         self._records = write_records(self._table, self._images, folder / "records", size=32)
 
-    def step(self) -> tuple[bool, str]:
+    def step_arithmetic(self) -> tuple[bool, str]:
         rows = int((self._table.frame[FOLD] != 0).sum())
         counted = self._train("whole").history["step"].tolist()
         steps = steps_per_epoch(rows, _PER_REPLICA, self._hardware.replicas)
@@ -89,20 +102,21 @@ class _Checks:
 
     def speed(self) -> tuple[bool, str]:
         from kitlib.engine.step import TrainingStep
-        from kitlib.hardware.mesh import Placement
 
-        on_cpu = self._hardware.accelerator == "cpu"
-        name, size, batch_size = ("resnet18", 96, 8) if on_cpu else ("efficientnet_b0", 256, 32)
-        name, batch = self._backbone or name, global_batch(batch_size, self._hardware.replicas)
-        config = Config(backbone=name, weights=None, size=size, batch_size=batch_size, epoch_size=batch)
-        records = write_records(self._table, self._images, self._folder / "large", size=size)
+        if self._hardware.accelerator == "cpu":
+            config = Config(backbone=self._backbone or "resnet18", weights=None, size=96, batch_size=8)
+        else:
+            backbone = self._backbone or "efficientnet_b0"
+            config = Config(backbone=backbone, weights=None, size=256, batch_size=32)
+        batch = global_batch(config.batch_size, self._hardware.replicas)
+        config = config.replace(epoch_size=batch)
+        records = write_records(self._table, self._images, self._folder / "large", size=config.size)
         speeds = diagnose(config, records)
         stages = ", ".join(f"{stage} {speed:,.0f}" for stage, speed in speeds.items())
-        detail = f"{name} at {size} px, in images/s: {stages}"
+        detail = f"{config.backbone} at {config.size} px, in images/s: {stages}"
         if (chip := _CHIPS.get(device_kind(self._hardware))) is None:
             return True, f"{detail}. The kit has no estimate for this device"
-        blueprint = Examples(config, records).blueprint(config)
-        step = TrainingStep(blueprint, self._hardware.precision, Placement(self._hardware))
+        step = TrainingStep.on_this_machine(Examples(config, records).blueprint(config))
         cost: Any = step.compiled.cost_analysis()
         estimate = batch / chip.least_seconds(cost["flops"], cost["bytes accessed"])
         share = speeds["compute"] / estimate

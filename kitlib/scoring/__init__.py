@@ -1,1 +1,1 @@
-"""Intervals, comparisons, ensembles and submissions, from predictions alone."""
+"""Predictions: what they mean, how they are read, matched by id and averaged, and their intervals."""

@@ -46,14 +46,19 @@ def fold_scores(
     metrics of the order have a ranked row. Where a mean lacks some class, a column `left_out` names it.
     With cases, `rows` counts those.
     """
-    task, name = task_of(table), "the out-of-fold predictions"
-    chosen, ids = metric_for(metric, task), id_index(oof[table.id], name)
+    task = task_of(table)
+    name = "the out-of-fold predictions"
+    chosen = metric_for(metric, task)
+    ids = id_index(oof[table.id], name)
     rows = positions(ids, id_index(table.ids, "the table"), "the table", "Pass the training table.")
     table = take(table, rows)
-    folds = (oof[FOLD].to_numpy() if FOLD in oof else fold_numbers(table))[case_numbers(table)[1]]
+    row_folds = oof[FOLD].to_numpy() if FOLD in oof else fold_numbers(table)
+    _, first_rows = case_numbers(table)
+    folds = row_folds[first_rows]
     pred = pool_rows(table, finite_values(oof, task.columns, ids, name), case_pool)
     table = case_table(table)
-    y, groups = label_matrix(table), pd.factorize(group_keys(table), sort=True)[0]
+    y = label_matrix(table)
+    groups = pd.factorize(group_keys(table), sort=True)[0]
 
     def row(title: str, values: np.ndarray, keep: np.ndarray) -> tuple[str, int, float, float, float, str]:
         try:
@@ -95,26 +100,36 @@ def resampled_scores(
     """
     from scipy import sparse
 
-    metric, y = metric_for(metric, task), y.astype("float64")
+    metric = metric_for(metric, task)
+    y = y.astype("float64")
     group = pd.factorize(groups, sort=True)[0]
-    if (formula := formula_of(metric)) is None:
+    formula = formula_of(metric)
+    if formula is None:
         return _resampled_by_calls(y, preds, group, metric, task)
     members = sparse.csr_array((np.ones(len(y)), (np.arange(len(y)), group)))
-    parts = (map(sparse.csr_array, formula.statistics(y, pred, task)) for pred in preds)
-    tallies = [[sparse.csr_array(part.T @ members) for part in own] for own in parts]
+    tallies = []  # For each prediction, each of the formula's statistics, summed by group.
+    for pred in preds:
+        statistics = map(sparse.csr_array, formula.statistics(y, pred, task))
+        tallies.append([sparse.csr_array(statistic.T @ members) for statistic in statistics])
     if not all(tallies):
         return np.full((len(preds), RESAMPLES), np.nan)
-    draws = _draws(group, RESAMPLES)
-    chunks = [[formula.from_sums([(one @ copies).T for one in own]) for own in tallies] for copies in draws]
+
+    def scores_of(by_group: list[sparse.csr_array], copies: np.ndarray) -> np.ndarray:
+        return formula.from_sums([(tally @ copies).T for tally in by_group])
+
+    chunks = [[scores_of(by_group, copies) for by_group in tallies] for copies in _draws(group, RESAMPLES)]
     return np.hstack(chunks)
 
 
 def _draws(group: np.ndarray, count: int) -> Iterator[np.ndarray]:
     """[group, resample]: how often each group is drawn, for a few resamples at a time."""
-    random, n, chunk = np.random.default_rng(0), group.max() + 1, max(1, _COUNTS_AT_ONCE // len(group))
+    random = np.random.default_rng(0)
+    groups = group.max() + 1
+    chunk = max(1, _COUNTS_AT_ONCE // len(group))
     for start in range(0, count, chunk):
-        draws = random.integers(n, size=(min(chunk, count - start), n))
-        yield np.array([np.bincount(draw, minlength=n) for draw in draws]).T.astype("float64", order="C")
+        draws = random.integers(groups, size=(min(chunk, count - start), groups))
+        copies = np.array([np.bincount(draw, minlength=groups) for draw in draws])
+        yield copies.T.astype("float64", order="C")
 
 
 def _resampled_by_calls(
@@ -122,7 +137,7 @@ def _resampled_by_calls(
 ) -> np.ndarray:
     scores = np.full((len(preds), OWN_RESAMPLES), np.nan)
     draws = (copies for chunk in _draws(group, OWN_RESAMPLES) for copies in chunk.T)
-    # A resample can lack a class. What the function has to say, it says on the real rows.
+    # A resample can lack a class. The function's warnings are shown when it scores the real rows.
     with warnings.catch_warnings(action="ignore"):
         for resample, copies in enumerate(draws):
             rows = np.arange(len(y)).repeat(copies[group].astype("int64"))
@@ -135,5 +150,7 @@ def _resampled_by_calls(
 def interval(samples: np.ndarray) -> tuple[float, float]:
     """The middle 95% of the resamples that could be scored."""
     samples = samples[np.isfinite(samples)]
-    low, high = np.quantile(samples, [0.025, 0.975]) if len(samples) else (np.nan, np.nan)
+    if not len(samples):
+        return np.nan, np.nan
+    low, high = np.quantile(samples, [0.025, 0.975])
     return float(low), float(high)

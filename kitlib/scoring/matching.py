@@ -33,7 +33,8 @@ def id_index(ids: Iterable[object], name: str) -> pd.Index:
 def positions(wanted: pd.Index, held: pd.Index, name: str, remedy: str) -> np.ndarray:
     """Where each wanted id is among those that `name` holds."""
     found = held.get_indexer(wanted)
-    if len(missing := wanted[found < 0]):
+    missing = wanted[found < 0]
+    if len(missing):
         count = f"{len(missing):,} of {len(wanted):,}"
         raise KitError(f"{count} ids are missing from {name}: {some(missing)}. {remedy}")
     return found
@@ -49,7 +50,8 @@ def finite_values(frame: pd.DataFrame, columns: list[str], ids: pd.Index, name: 
     if any(dtype.kind not in "biuf" for dtype in cells.dtypes):
         cells = cells.apply(pd.to_numeric, errors="coerce")
     values = cells.astype("float64").to_numpy().copy()
-    if len(bad := ids[~np.isfinite(values).all(axis=1)]):
+    bad = ids[~np.isfinite(values).all(axis=1)]
+    if len(bad):
         raise KitError(
             f"{len(bad):,} rows of {name} hold NaN, infinity or text in {some(columns)}: {some(bad)}. "
             "Every row needs a finite number."
@@ -61,7 +63,8 @@ def values_for(wanted: pd.Index, frame: pd.DataFrame, columns: list[str], name: 
     """The predictions for the wanted ids, from a frame whose first column is its id."""
     ids = id_index(frame.iloc[:, 0], name)
     rows = positions(wanted, ids, name, "All members must predict every row of the same test set.")
-    return finite_values(frame.set_axis(spelled_as(frame.columns, columns), axis=1), columns, ids, name)[rows]
+    respelled = frame.set_axis(spelled_as(frame.columns, columns), axis=1)
+    return finite_values(respelled, columns, ids, name)[rows]
 
 
 def pred_columns_in(frame: pd.DataFrame) -> list[str]:
@@ -76,8 +79,9 @@ def class_of(column: str) -> str:
 
 def spelled_as(names: Iterable[str], wanted: Sequence[str]) -> list[str]:
     """The names, with each that is another spelling of a wanted one, as a header or a class, replaced."""
-    names, exact = list(names), set(wanted)
-    free = {_name_key(one): one for one in exact.difference(names)}
+    names = list(names)
+    exact = set(wanted)
+    free = {_name_key(name): name for name in exact.difference(names)}
     return [name if name in exact else free.pop(_name_key(name), name) for name in names]
 
 
@@ -87,7 +91,7 @@ def _name_key(name: object) -> tuple[bool, object]:
 
 
 def peek(source: PathLike | pd.DataFrame, expect: Sequence[str], encoding: str | None = None) -> pd.DataFrame:
-    """A first reading, to learn the columns from. What there is to warn of, `read_columns` does."""
+    """A first reading, to learn the columns from. It is silent, since `read_columns` gives the warnings."""
     with warnings.catch_warnings(action="ignore"):
         return read_columns(source, (), expect, encoding)
 

@@ -16,9 +16,10 @@ from kitlib.tasks.metrics import Metric
 
 Scale = Literal["probability", "rank", "label", "amount"]
 DERIVED = ("rank", "label")  # These come with their source: the probabilities or amounts behind them.
-# Keys of a frame's `attrs`. What is long there is text: pandas stores them in Parquet, and deep-copies
-# them at every step.
-_KEY, _SOURCE = "prediction", "prediction_source"
+# Keys of a frame's `attrs`. Long values are kept as text, because pandas stores `attrs` in Parquet and
+# deep-copies them at every step.
+_KEY = "prediction"
+_SOURCE = "prediction_source"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Output:
 
     @classmethod
     def of(cls, table: Table, metric: Metric, method: str = "mean") -> "Output":
-        """Of models that trained on `table`, after `method`: a way to average them, or "label"."""
+        """The output of models that trained on `table`. `method` is how they were averaged, or "label"."""
         task = task_of(table)
         derived: dict[str, Scale] = {"rank": "rank", "label": "label"}
         scale = derived.get(method, "amount" if task.scaled else "probability")
@@ -50,7 +51,8 @@ class Output:
         frame.attrs.pop(_SOURCE, None)
         if source is not None and self.scale in DERIVED:
             order, digest = _by_id(frame, self.task)
-            frame.attrs[_SOURCE] = {digest: base64.b64encode(source[order].astype("<f8").tobytes()).decode()}
+            content = source[order].astype("<f8").tobytes()
+            frame.attrs[_SOURCE] = {digest: base64.b64encode(content).decode()}
         return frame
 
     def labelled(self, chosen: np.ndarray, pred: np.ndarray) -> np.ndarray:
@@ -71,8 +73,9 @@ def output_of(frame: object) -> Output | None:
 
 
 def scale_of(frame: object) -> Scale:
-    """What does not say otherwise is taken at its word."""
-    return output.scale if (output := output_of(frame)) else "probability"
+    """The scale that the frame states. One that states none is taken to hold probabilities."""
+    output = output_of(frame)
+    return output.scale if output else "probability"
 
 
 def source_of(frame: Any) -> Any:
@@ -84,7 +87,8 @@ def source_of(frame: Any) -> Any:
     if not set(task.columns) <= set(frame.columns):
         return None
     order, digest = _by_id(frame, task)
-    if (text := frame.attrs.get(_SOURCE, {}).get(digest)) is None:
+    text = frame.attrs.get(_SOURCE, {}).get(digest)
+    if text is None:
         return None
     plain = frame.copy()
     by_id = np.frombuffer(base64.b64decode(text), "<f8").reshape(len(order), -1)
@@ -110,14 +114,17 @@ def no_source(name: str, scale: Scale) -> KitError:
 
 def filled(frame: pd.DataFrame, ids: np.ndarray) -> pd.DataFrame:
     """A row for each of `ids`. Those that the frame lacks get the median of the others."""
-    output, id = output_of(frame), frame.columns[0]
+    output = output_of(frame)
+    id = frame.columns[0]
     assert output is not None
     sides = []
     for side in (frame, source_of(frame)):
         values = side[output.task.columns].to_numpy()
         default = np.median(values, axis=0)
-        default /= default.sum() if output.task.exclusive else 1
-        sides.append(np.vstack([values, default])[pd.Index(frame[id]).get_indexer(ids)])
+        if output.task.exclusive:
+            default /= default.sum()
+        rows = pd.Index(frame[id]).get_indexer(ids)  # A missing id gets -1, which is the default's row.
+        sides.append(np.vstack([values, default])[rows])
     return output.frame(id, ids, *sides)
 
 

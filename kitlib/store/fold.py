@@ -30,8 +30,11 @@ from kitlib.inputs.metadata import Encoder
 from kitlib.inputs.targets import Scale
 
 _VERSION = 2
-_RESULT, _WEIGHTS, _PREDICTIONS = "fold.json", "weights.npz", "predictions.npz"
-_FROZEN, _POINTER = "frozen.npz", "scratch.txt"
+_RESULT = "fold.json"
+_WEIGHTS = "weights.npz"
+_PREDICTIONS = "predictions.npz"
+_FROZEN = "frozen.npz"
+_POINTER = "scratch.txt"  # It names the fold's folder on the scratch disk.
 _GOING_ON = "Going on from the checkpoint before it, or from the fold's start."
 Arrays = dict[str, np.ndarray]
 
@@ -56,17 +59,20 @@ class Trained:
 
 
 class FoldFolder:
-    """Its files carry a stamp of the run's and the fold's number, so that no other's are taken for them."""
+    """Its files carry the run's stamp and the fold's number, so that files from elsewhere are noticed."""
 
     def __init__(self, run: Path, fold: int, stamps: Sequence[str]) -> None:
         self.path = run / ("all_rows" if fold == ALL_ROWS else f"fold_{fold}")
-        self.fold, self._stamp, self._stamps = fold, stamps[0], stamps
+        self.fold = fold
+        self._stamp = stamps[0]
+        self._stamps = stamps
         self._remedy = f"Restore it from a copy, or delete '{self.path}' and resume to train it again."
-        self.kept, self.on_scratch = 2, False  # Two checkpoints, so that a damaged one costs one epoch.
+        self.kept = 2  # Two checkpoints, so that a damaged one costs one epoch.
+        self.on_scratch = False
 
     @property
     def trained(self) -> bool:
-        """Drive can lose or cut a large file, and keep a small one that was written after it."""
+        """The weights are checked too: Drive can lose or cut a large file, and keep a later small one."""
         return (self.path / _RESULT).exists() and zipfile.is_zipfile(self.path / _WEIGHTS)
 
     @property
@@ -82,9 +88,8 @@ class FoldFolder:
             write_arrays(self.path / _FROZEN, _numbered("frozen_", checkpoint.frozen))
         if self.on_scratch and not self._scratch():
             with atomic(self.path / _POINTER) as partial:
-                partial.write_text(
-                    Path(tempfile.mkdtemp(prefix="kitlib-checkpoints-")).name, encoding="utf-8"
-                )
+                scratch = Path(tempfile.mkdtemp(prefix="kitlib-checkpoints-"))
+                partial.write_text(scratch.name, encoding="utf-8")
         folder = self._scratch()[0] if self.on_scratch else self.path
         arrays["has_frozen"] = np.array(bool(checkpoint.frozen))
         write_arrays(folder / f"checkpoint_{epochs:06}.npz", arrays)
@@ -95,11 +100,15 @@ class FoldFolder:
     def load_checkpoint(self) -> Checkpoint | None:
         for path in self._checkpoints():
             try:
-                history, arrays = self._history_in(path), read_arrays(path, _GOING_ON)
+                history = self._history_in(path)
+                arrays = read_arrays(path, _GOING_ON)
                 if arrays.get("has_frozen"):
                     arrays |= read_arrays(self.path / _FROZEN, _GOING_ON)
                 return Checkpoint(
-                    history, *(_in_order(part, arrays) for part in ("state_", "best_", "frozen_"))
+                    history,
+                    state=_in_order("state_", arrays),
+                    best=_in_order("best_", arrays),
+                    frozen=_in_order("frozen_", arrays),
                 )
             except KitError as error:
                 warn(str(error))
@@ -116,9 +125,14 @@ class FoldFolder:
 
     def save_trained(self, result: Trained, weights: list[np.ndarray]) -> None:
         write_arrays(self.path / _WEIGHTS, _numbered("weight_", weights))
-        content = {"stamp": self._stamp, "weights": _checksum(self.path / _WEIGHTS), "epoch": result.epoch}
-        content |= {"metadata": asdict(result.encoder), "scale": asdict(result.scale)}
-        content["history"] = result.history
+        content = {
+            "stamp": self._stamp,
+            "weights": _checksum(self.path / _WEIGHTS),
+            "epoch": result.epoch,
+            "metadata": asdict(result.encoder),
+            "scale": asdict(result.scale),
+            "history": result.history,
+        }
         write_json(self.path / _RESULT, "fold", _VERSION, content)  # Last: it is what makes the fold trained.
         self.tidy()
 
@@ -146,7 +160,8 @@ class FoldFolder:
     def predictions(self, held_out: np.ndarray) -> Arrays:
         """The arrays "oof", which must be of the ids `held_out`, and "test", each with its "<name>_ids"."""
         remedy = "Delete that file and resume the run, which predicts again from the fold's weights."
-        stored = read_arrays(path := self.path / _PREDICTIONS, remedy)
+        path = self.path / _PREDICTIONS
+        stored = read_arrays(path, remedy)
         other_ids = set(bare_ids(stored.get("oof_ids", ()))) != set(bare_ids(held_out))
         if other_ids or str(stored.get("stamp", self._stamp)) not in self._stamps:
             raise KitError(f"'{path}' is of another fold or run. {remedy}")
@@ -161,18 +176,23 @@ class FoldFolder:
             spare = [*self._checkpoints(), self.path / _FROZEN, self.path / _POINTER]
         else:
             spare = [self.path / _PREDICTIONS, self.path / _RESULT]
-            if spare[1].exists():
+            if (self.path / _RESULT).exists():
                 warn(f"'{self.path / _WEIGHTS}' is missing or cut short, so that fold will be trained again.")
         folders = [self.path, *self._scratch()]
-        for path in (*(path for folder in folders for path in folder.glob(f".*{PARTIAL}")), *spare):
+        half_written = [path for folder in folders for path in folder.glob(f".*{PARTIAL}")]
+        for path in half_written + spare:
             remove(path)
 
     def adopt(self, other: "FoldFolder", *, predictions: bool) -> None:
         """Copy the other's work if it got further."""
         if not self.trained and (other.trained or len(other.history()) > len(self.history())):
             self.tidy()
-            trained = other.trained and other.result() and [other.path / _WEIGHTS, other.path / _RESULT]
-            for source in trained or [*other.path.glob(_FROZEN), *other._checkpoints()]:
+            if other.trained:
+                other.result()  # It raises if the files are damaged, or of another fold or run.
+                sources = [other.path / _WEIGHTS, other.path / _RESULT]
+            else:
+                sources = [*other.path.glob(_FROZEN), *other._checkpoints()]
+            for source in sources:
                 copy(source, self.path / source.name)
             self.tidy()
         if predictions and other.finished and not self.finished and self.holds(other.result()):
@@ -190,13 +210,16 @@ class FoldFolder:
         return [path for path in found if path.name in names]
 
     def _checkpoints(self) -> list[Path]:
-        folders, pattern = [self.path, *self._scratch()], "checkpoint_" + "[0-9]" * 6 + ".npz"
+        """The newest first."""
+        folders = [self.path, *self._scratch()]
+        pattern = "checkpoint_" + "[0-9]" * 6 + ".npz"
         found = (path for folder in folders for path in folder.glob(pattern))
         return sorted(found, key=lambda path: path.name, reverse=True)
 
     def _history_in(self, checkpoint: Path) -> list[dict[str, Any]]:
         try:
-            notes = json.loads(read_arrays(checkpoint, _GOING_ON, only=["notes"])["notes"].tobytes())
+            arrays = read_arrays(checkpoint, _GOING_ON, only=["notes"])
+            notes = json.loads(arrays["notes"].tobytes())
             check_version(notes["version"], _VERSION, f"'{checkpoint}' has")
             self._check_own(notes, checkpoint, _GOING_ON)
         except (LookupError, TypeError, ValueError, RecursionError) as error:
@@ -210,7 +233,7 @@ class FoldFolder:
 
 
 def remove(path: Path) -> None:
-    """Emptied first, because Drive keeps a deleted file in its Trash, where it counts against the quota."""
+    """Empty the file and delete it. Drive keeps deleted files in its Trash, where they use up the quota."""
     with explaining_write_errors(path), suppress(FileNotFoundError):
         if not path.is_symlink() and path.stat().st_nlink == 1:
             os.truncate(path, 0)
@@ -218,13 +241,13 @@ def remove(path: Path) -> None:
 
 
 def _checksum(archive: Path) -> int:
-    """From the zip's own list, so the arrays are not read."""
+    """A checksum of the checksums that the zip lists, so that the arrays need not be read."""
     with zipfile.ZipFile(archive) as file:
         return zlib.crc32(repr([member.CRC for member in file.infolist()]).encode())
 
 
 def copy(source: Path, target: Path) -> None:
-    """Without the source's permissions, since an attached output is read-only."""
+    """Copy a file without its permissions, since an attached output is read-only."""
     with atomic(target) as partial:
         shutil.copyfile(source, partial)
 
@@ -251,4 +274,5 @@ def _numbered(prefix: str, arrays: Sequence[np.ndarray]) -> Arrays:
 
 
 def _in_order(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    return [arrays[f"{prefix}{index}"] for index in range(sum(name.startswith(prefix) for name in arrays))]
+    count = sum(name.startswith(prefix) for name in arrays)
+    return [arrays[f"{prefix}{index}"] for index in range(count)]

@@ -14,18 +14,25 @@ from kitlib._optional import tensorflow
 from kitlib.config.blueprint import is_graph
 from kitlib.data.tables.storing import load_table, save_table
 from kitlib.data.tables.table import Table
+from kitlib.members import saving
 from kitlib.store.fold import FoldFolder, copy, read_arrays, remove, write_arrays
 from kitlib.store.manifest import Manifest
 from kitlib.store.recipe import Recipe
 from kitlib.store.released import migrated
 
-MANIFEST, _GRAPH, _VERSION = "run.json", "graph.json", 3
-_TABLE, _FINGERPRINT, _SCORES = "table.json", "fingerprint.npz", "scores.json"
-_DRAFT, _SET_ASIDE = "kitlib-draft", ".replaced"  # Format 2 moved the old run into the second.
+MANIFEST = "run.json"
+_VERSION = 4
+_GRAPH = "graph.json"
+_TABLE = "table.json"
+_FINGERPRINT = "fingerprint.npz"
+_SCORES = "scores.json"
+_DRAFT = "kitlib-draft"
+_SET_ASIDE = ".replaced"  # Format 2 moved the old run there.
 _RESULTS = ("oof.csv", "test.csv", _SCORES)
 _OUTPUTS = (*_RESULTS, "history.csv", "fold_[0-9]*", "all_rows")
 _ALL = (MANIFEST, _GRAPH, _TABLE, _FINGERPRINT, *_OUTPUTS, "tensorboard", "profile", "compiled_steps")
-_COUNTS, _SPEEDS = ["fold", "epoch", "step"], ["seconds", "images_per_second", "input_wait"]
+_COUNTS = ["fold", "epoch", "step"]
+_SPEEDS = ["seconds", "images_per_second", "input_wait"]
 _MEASURES = ["learning_rate", "loss", "val_loss", "val_score", *_SPEEDS]
 
 
@@ -55,6 +62,8 @@ class RunFolder:
         if not self.exists:
             inside = sorted(path.parent for path in self.path.glob(f"*/{MANIFEST}"))
             remedy = f"Runs inside it: {some(inside)}." if inside else "Give the `out` of cross_validate."
+            if (self.path / saving.MANIFEST).is_file():
+                remedy = "It is a saved member: open it with load_blend."
             raise KitError(f"'{self.path}' is not a run: it has no {MANIFEST}. {remedy}")
         return read_json(self.path / MANIFEST, "run", _VERSION, self._parse, "Restore it from a copy.")
 
@@ -65,7 +74,10 @@ class RunFolder:
             if hashlib.sha256(graph).hexdigest() != stored["graph"]:
                 raise KitError(f"'{path}' is missing, damaged or of another run. Restore it from a copy.")
             stored = {**stored, "architecture": graph.decode()}
-        return Manifest.parse(migrated(stored) if stored["version"] < 3 else stored)
+        if stored["version"] < 3:
+            stored = migrated(stored)
+        # An older run does not say how it got its length, and epochs="auto" must go on resuming it.
+        return Manifest.parse({"auto_length": True, "inherited_caveats": []} | stored)
 
     def table(self) -> Table:
         return load_table(self.path / _TABLE)
@@ -112,7 +124,11 @@ class RunFolder:
             remove(self.path / name)
 
     def refuse_strangers_files(self) -> None:
-        found = [path.name for name in (*_OUTPUTS, "manifest.json") for path in self.path.glob(name)]
+        found = [
+            path.name
+            for name in (*_OUTPUTS, "manifest.json", saving.MANIFEST)
+            for path in self.path.glob(name)
+        ]
         if found and not self.exists:
             raise KitError(f"'{self.path}' is no run, and already holds {some(found)}. Choose another `out`.")
 
@@ -123,6 +139,8 @@ class RunFolder:
             for row in stored.history()
         ]
         types = dict.fromkeys(_COUNTS, int) | dict.fromkeys(_MEASURES, float)
+        if manifest.precision == "float16":
+            types["skipped_steps"] = int
         return pd.DataFrame(rows, columns=list(types)).astype(types)
 
     def write_history(self, manifest: Manifest, tensorboard: bool) -> None:
@@ -153,7 +171,7 @@ def _write_events(history: pd.DataFrame, folder: Path) -> None:
         events = [protos.Event(file_version="brain.Event:2")]
         for (_, row), seconds in zip(epochs.iterrows(), epochs["seconds"].cumsum(), strict=True):
             scalars = row[_MEASURES].dropna().items()
-            summary = protos.Summary(value=[{"tag": tag, "simple_value": one} for tag, one in scalars])
+            summary = protos.Summary(value=[{"tag": tag, "simple_value": value} for tag, value in scalars])
             events.append(protos.Event(step=int(row["step"]), wall_time=seconds, summary=summary))
         path = folder / f"fold_{fold}" / "events.out.tfevents.kitlib"
         with atomic(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:

@@ -23,6 +23,8 @@ class Manifest(Blueprint):
     asked: list[int] | None  # The folds that the last call was limited to.
     start: dict[str, str] | None  # Checksums of local starting weights. None in formats 1 and 2.
     weights_digest: str | None  # What those formats had in their place.
+    auto_length: bool  # Whether epochs="auto" chose its epochs.
+    inherited_caveats: list[str]  # From the members that it starts from or is taught by, or its labels.
     stamps: list[str] = field(default_factory=list)  # Its folds' files carry one of these.
     other_metric: dict[str, int] = field(default_factory=dict)  # Each fold's epochs under an earlier metric.
 
@@ -42,10 +44,10 @@ class Manifest(Blueprint):
 
     def continuing(self, stored: "Manifest", replicas: int) -> "Manifest":
         """On other hardware, keep the run's global batch and precision, since its results depend on them."""
-        kept = self
+        kept = replace(self, auto_length=self.auto_length or stored.auto_length)
         if is_graph(self.architecture) and is_graph(stored.architecture):  # Another PyTorch exports another.
             kept = replace(kept, architecture=stored.architecture)
-        ours, theirs = (pd.to_numeric(pd.Series(one.task.classes), errors="coerce") for one in (self, stored))
+        ours, theirs = (pd.to_numeric(pd.Series(run.task.classes), errors="coerce") for run in (self, stored))
         if self.task.name == stored.task.name and ours.notna().all() and ours.equals(theirs):
             kept = replace(kept, task=stored.task)  # Format 1 wrote the class 01 as 1.
         if self.config.precision == stored.config.precision:
@@ -55,9 +57,10 @@ class Manifest(Blueprint):
         batch_size, remainder = divmod(stored.global_batch, replicas)
         passes = passes_of(self.config)
         if remainder or batch_size % passes:
+            in_passes = f" in {passes} passes" if passes > 1 else ""
             raise KitError(
                 f"This run has a global batch of {stored.global_batch}, which {replicas} replicas cannot "
-                f"share{f' in {passes} passes' * (passes > 1)}. Resume it on a number of replicas that "
+                f"share{in_passes}. Resume it on a number of replicas that "
                 "divides it, or start a new run in another `out`."
             )
         micro = self.config.micro_batch_size and batch_size // passes
@@ -70,4 +73,4 @@ class Manifest(Blueprint):
         return replace(self, start=start, stamps=list(dict.fromkeys([*self.stamps, *other.stamps])))
 
 
-_OWN = [one.name for one in fields(Manifest)[len(fields(Blueprint)) :]]
+_OWN = [own.name for own in fields(Manifest)[len(fields(Blueprint)) :]]

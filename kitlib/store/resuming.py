@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from kitlib._errors import KitError, some, warn
 from kitlib._files import lock
@@ -20,16 +21,12 @@ _REMEDY = "Use the run's own settings and data, choose another `out`, or pass ov
 def opened(
     out: RunFolder, asked: Recipe, earlier: Sequence[RunFolder], replicas: int, overwrite: bool
 ) -> Iterator[tuple[RunFolder, Manifest]]:
-    """Hold `out` for a call that is checked against all earlier work. Gives where to train, and what.
+    """Lock `out`, and check the call against all earlier work. Gives the folder to train in and the manifest.
 
     A run that replaces another is trained in that one's draft.
     """
 
-    def accepts(folder: RunFolder) -> bool:
-        with suppress(KitError):
-            return not _differences(folder, asked, replicas)
-        return False
-
+    accepts = partial(goes_on, asked=asked, replicas=replicas)
     with lock(out.home):
         folder = RunFolder(out.home).settled()
         if overwrite and folder.exists and not accepts(folder):
@@ -39,17 +36,27 @@ def opened(
                 folder.clear()
         folder.refuse_strangers_files()
         known = [folder] if folder.exists else []
-        for source in (one for one in earlier if one.home != folder.home):
+        for source in earlier:
+            if source.home == folder.home:
+                continue
             if accepts(source.draft):
                 known.append(source.draft)
             elif not overwrite or accepts(source):
                 known.append(source)
             else:
                 say(f"Not going on from '{source.path}', which has another recipe or other data.")
-        for one in known:
-            _refuse(one, _differences(one, asked, replicas), "this call", _REMEDY)
+        for source in known:
+            _refuse(source, _differences(source, asked, replicas), "this call", _REMEDY)
         fresh = replace(asked.manifest, stamps=[asked.stamp])
-        yield folder, _continue(folder, asked, known, replicas) if known else fresh
+        manifest = _continue(folder, asked, known, replicas) if known else fresh
+        yield folder, manifest
+
+
+def goes_on(folder: RunFolder, asked: Recipe, replicas: int) -> bool:
+    """Whether a call with this recipe can go on from the run in the folder."""
+    with suppress(KitError):
+        return not _differences(folder, asked, replicas)
+    return False
 
 
 def merge(folder: RunFolder, parts: Sequence[RunFolder]) -> None:
@@ -57,7 +64,10 @@ def merge(folder: RunFolder, parts: Sequence[RunFolder]) -> None:
     first = parts[0].recipe()
     manifest = replace(first.manifest, asked=None)
     folder.refuse_strangers_files()
-    for part in [*parts[1:], folder] if folder.exists else parts[1:]:
+    others = list(parts[1:])
+    if folder.exists:
+        others.append(folder)
+    for part in others:
         theirs = part.recipe()
         lines = theirs.differences(replace(first, manifest=manifest))
         lines += _changes(theirs.manifest, manifest, PREDICTION)
@@ -69,7 +79,8 @@ def merge(folder: RunFolder, parts: Sequence[RunFolder]) -> None:
 
 def _differences(folder: RunFolder, asked: Recipe, replicas: int) -> list[str]:
     stored = folder.recipe()
-    lines = stored.differences(replace(asked, manifest=asked.manifest.continuing(stored.manifest, replicas)))
+    continued = asked.manifest.continuing(stored.manifest, replicas)
+    lines = stored.differences(replace(asked, manifest=continued))
     return [line for line in lines if line != "test: added"]
 
 
@@ -77,8 +88,8 @@ def _changes(before: Manifest, after: Manifest, names: Sequence[str]) -> list[st
     return setting_differences({name: before.settings[name] for name in names}, after.settings)
 
 
-def _predict_alike(one: Manifest, other: Manifest) -> bool:
-    return not _changes(one, other, VIEWS) and bool(one.test_id) == bool(other.test_id)
+def _predict_alike(first: Manifest, other: Manifest) -> bool:
+    return not _changes(first, other, VIEWS) and bool(first.test_id) == bool(other.test_id)
 
 
 def _refuse(folder: RunFolder, differences: list[str], other: str, remedy: str) -> None:
@@ -90,10 +101,11 @@ def _refuse(folder: RunFolder, differences: list[str], other: str, remedy: str) 
 def _continue(folder: RunFolder, asked: Recipe, known: list[RunFolder], replicas: int) -> Manifest:
     stored = known[0].manifest()
     manifest = replace(asked.manifest.continuing(stored, replicas), other_metric=stored.other_metric)
-    for one in known:
-        if one is not known[0]:  # They must also agree with each other, as in the batch that is kept.
-            _refuse(one, _differences(one, replace(asked, manifest=manifest), replicas), "this call", _REMEDY)
-        manifest = manifest.joined(one.manifest())
+    for source in known:
+        if source is not known[0]:  # They must also agree with each other, as in the batch that is kept.
+            differences = _differences(source, replace(asked, manifest=manifest), replicas)
+            _refuse(source, differences, "this call", _REMEDY)
+        manifest = manifest.joined(source.manifest())
     if manifest.precision != asked.manifest.precision:
         say(f"Keeping this run's precision, {manifest.precision}.")
     if manifest.global_batch != asked.manifest.global_batch:
@@ -112,7 +124,7 @@ def _continue(folder: RunFolder, asked: Recipe, known: list[RunFolder], replicas
         say("The stored weights serve this call too, so the finished folds are only predicted again.")
         for fold in folder.folds(stored).values():
             fold.forget_predictions()
-    _adopt(folder, recipe, [one for one in known if one is not folder])
+    _adopt(folder, recipe, [source for source in known if source is not folder])
     if _changes(stored, manifest, SCORING):
         done = {str(number): len(fold.history()) for number, fold in folder.folds(manifest).items()}
         manifest = replace(manifest, other_metric=done)
@@ -125,9 +137,12 @@ def _continue(folder: RunFolder, asked: Recipe, known: list[RunFolder], replicas
 def _adopt(folder: RunFolder, recipe: Recipe, parts: Sequence[RunFolder]) -> None:
     folder.describe(recipe)  # First, so that no file is ever there without its stamp.
     for part in parts:
-        theirs = part.folds(stored := part.manifest())
+        stored = part.manifest()
+        theirs = part.folds(stored)
         for number, fold in folder.folds(recipe.manifest).items():
             fold.adopt(theirs[number], predictions=_predict_alike(stored, recipe.manifest))
-        for step in part.compiled.glob("jit_*") if part.compiled != folder.compiled else ():
+        if part.compiled == folder.compiled:
+            continue
+        for step in part.compiled.glob("jit_*"):
             with suppress(KitError):  # It only saves time.
                 copy(step, folder.compiled / step.name)

@@ -26,8 +26,12 @@ class Saver:
     def __init__(
         self, folder: RunFolder, recipe: Recipe, table: Table, budget: Budget, tensorboard: bool
     ) -> None:
-        self.folder, self.folds = folder, folder.folds(recipe.manifest)
-        self._recipe, self._table, self._budget, self._tensorboard = recipe, table, budget, tensorboard
+        self.folder = folder
+        self.folds = folder.folds(recipe.manifest)
+        self._recipe = recipe
+        self._table = table
+        self._budget = budget
+        self._tensorboard = tensorboard
         self._thread = ThreadPoolExecutor(1, "kitlib-saver")
         self._writes: list[Future[None]] = []
         self._checkpoint: Future[None] | None = None
@@ -43,7 +47,7 @@ class Saver:
         return on_leader(lambda: reader(self.folds[fold]))
 
     def save(self, fold: int, write: Callable[[FoldFolder], None], *, checkpoint: bool = False) -> None:
-        """Where epochs are quicker than the disk, a checkpoint that has not begun gives way to later work."""
+        """Queue a write. A checkpoint that is still waiting for the disk is dropped in its favour."""
 
         def submit() -> None:
             self._check()
@@ -67,11 +71,13 @@ class Saver:
             home = next(path for path in (self.folder.path, *self.folder.path.parents) if path.exists())
             scratch = Path(tempfile.gettempdir())
             held = sum(stored.checkpoint_bytes() for stored in self.folds.values())
-            free, free_scratch = shutil.disk_usage(home).free + held, shutil.disk_usage(scratch).free
+            free = shutil.disk_usage(home).free + held
+            free_scratch = shutil.disk_usage(scratch).free
             free_scratch += sum(stored.checkpoint_bytes(on_scratch=True) for stored in self.folds.values())
-            room = (free - lasting) // checkpoint
-            is_apart = home.stat().st_dev != scratch.stat().st_dev
-            if room < 0 or (room < 2 and free_scratch - lasting * (not is_apart) < 2 * checkpoint):
+            room = (free - lasting) // checkpoint  # How many checkpoints fit beside the weights.
+            same_disk = home.stat().st_dev == scratch.stat().st_dev
+            left_on_scratch = free_scratch - lasting if same_disk else free_scratch
+            if room < 0 or (room < 2 and left_on_scratch < 2 * checkpoint):
                 raise KitError(
                     f"The weights take {lasting / 1e9:.3g} GB, two checkpoints {2 * checkpoint / 1e9:.3g}, "
                     f"but '{home}' has {free / 1e9:.3g} GB free and '{scratch}' {free_scratch / 1e9:.3g}. "
@@ -83,13 +89,14 @@ class Saver:
                     "fold in progress starts again. Finished folds are kept."
                 )
             for stored in self.folds.values():
-                stored.kept, stored.on_scratch = 2 if room > 2 else 1, room < 2
+                stored.kept = 2 if room > 2 else 1
+                stored.on_scratch = room < 2
 
         on_leader(choose)
 
     def _write(self, fold: int, write: Callable[[FoldFolder], None]) -> None:
         began = time.perf_counter()
-        # Only now that there is work to keep, so that a call which fails at its start binds `out` to nothing.
+        # The folder is made only now, so that a call which fails at its start leaves `out` free.
         self.folder.create(self._recipe, self._table)
         write(self.folds[fold])
         self.folder.write_history(self._recipe.manifest, self._tensorboard)
@@ -97,5 +104,6 @@ class Saver:
 
     def _check(self) -> None:
         while self._writes and self._writes[0].done():
-            if not (write := self._writes.pop(0)).cancelled():
+            write = self._writes.pop(0)
+            if not write.cancelled():
                 write.result()

@@ -16,7 +16,7 @@ Array = Any  # JAX's inside the step, and NumPy's on the host.
 
 @dataclass(frozen=True)
 class Task:
-    """As it stands, an independent sigmoid for each of `classes`. Subclasses change what differs."""
+    """The base class gives each of `classes` an independent sigmoid. Subclasses change what differs."""
 
     name: ClassVar[str]
     activation: ClassVar[str] = "sigmoid"
@@ -75,26 +75,31 @@ class Task:
         return labels * (1 - amount) + amount / 2
 
     def losses(self, name: str, labels: Array, logits: Array, focal_gamma: float) -> Array:
-        """[row, term], in the shape of `loss_weights`."""
+        """The loss of each row and term, in the shape that `loss_weights` gives."""
         gamma = focal_gamma if name == "focal" else None
         return self._surprise(labels, logits, gamma) + self._surprise(1 - labels, -logits, gamma)
 
     def loss_weights(self, labels: np.ndarray, epoch: np.ndarray, class_weights: Any) -> np.ndarray:
-        """Each row's weight in each term. `class_weights` has one for each class, or is None or "balanced",
-        which evens out the classes of the rows in `epoch`."""
+        """Each row's weight in each term.
+
+        `class_weights` is None, an array with a weight for each class, or "balanced", which evens out the
+        classes of the rows in `epoch`.
+        """
         if isinstance(class_weights, str):
             share = _shares(labels[epoch])
-            absent, present = 0.5 / (1 - share), 1 / (2 * share)
+            absent = 0.5 / (1 - share)
+            present = 1 / (2 * share)
         else:
-            present = np.ones(len(self.classes)) if class_weights is None else class_weights
-            absent, present = present if self.name == "binary" else (1, present)
+            weights = np.ones(len(self.classes)) if class_weights is None else class_weights
+            absent, present = weights if self.name == "binary" else (1, weights)
         return (labels * present + (1 - labels) * absent).astype(np.float32)
 
     def _log_probabilities(self, logits: Array) -> Array:
         return -logits.__array_namespace__().logaddexp(0, -logits)
 
     def _surprise(self, labels: Array, logits: Array, gamma: float | None) -> Array:
-        xp, log_p = logits.__array_namespace__(), self._log_probabilities(logits)
+        xp = logits.__array_namespace__()
+        log_p = self._log_probabilities(logits)
         if gamma is not None:  # The floor keeps the gradient finite for a gamma below 1.
             log_p = log_p * xp.maximum(-xp.expm1(log_p), 1e-12) ** gamma
         return -labels * log_p
@@ -153,7 +158,8 @@ class Multiclass(Task):
         return (labels @ weights[:, None]).astype(np.float32)
 
     def _log_probabilities(self, logits: Array) -> Array:
-        xp, shifted = logits.__array_namespace__(), logits - logits.max(axis=1, keepdims=True)
+        xp = logits.__array_namespace__()
+        shifted = logits - logits.max(axis=1, keepdims=True)
         return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
 
 
@@ -180,7 +186,9 @@ class Regression(Task):
         return pred
 
     def losses(self, name: str, labels: Array, logits: Array, focal_gamma: float) -> Array:
-        xp, name, error = logits.__array_namespace__(), self.loss_named(name), logits - labels
+        xp = logits.__array_namespace__()
+        name = self.loss_named(name)
+        error = logits - labels
         if name == "huber":
             return xp.where(xp.abs(error) < 1, error**2 / 2, xp.abs(error) - 0.5)
         return xp.abs(error) if name == "mae" else error**2
@@ -238,7 +246,7 @@ def sums_to_one(pred: np.ndarray) -> bool:
 
 
 def _shares(labels: np.ndarray) -> np.ndarray:
-    """A class that is absent counts as one row, so that no weight exceeds that of the rarest possible."""
+    """Each class's share of the rows. An absent class counts as one row, so that its weight is finite."""
     least = 1 / max(len(labels), 2)
     return labels.mean(axis=0).clip(least, 1 - least)
 

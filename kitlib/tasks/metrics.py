@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from kitlib._arguments import check_choice
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, in_python, setting, some, warn
 from kitlib._functions import function_name
 from kitlib.identity.digests import function_digest, same_function
 from kitlib.tasks.formulas import (
@@ -54,7 +54,8 @@ class Metric:
 
     @property
     def title(self) -> str:
-        return formula.title if (formula := formula_of(self)) else self.name
+        formula = formula_of(self)
+        return formula.title if formula else self.name
 
     def to_dict(self) -> dict[str, Any]:
         """What a run stores of the metric.
@@ -69,7 +70,7 @@ class Metric:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Metric":
-        """A stored metric again.
+        """Read a stored metric.
 
         Args:
             stored: What `to_dict` gave.
@@ -81,7 +82,9 @@ class Metric:
         True
         """
         metric = cls.__new__(cls)
-        metric.function, metric.name, metric._digest = None, str(stored["name"]), stored["digest"]
+        metric.function = None
+        metric.name = str(stored["name"])
+        metric._digest = stored["digest"]
         metric.higher_is_better = bool(stored["higher_is_better"])
         return metric
 
@@ -106,10 +109,12 @@ def as_metric(metric: object) -> Metric:
         return metric
     if callable(metric):
         name = function_name(metric)
-        raise KitError(f"Say which way {name} points: metric=kit.Metric(function, higher_is_better=...).")
-    if not (isinstance(metric, str) and (formula := formula_named(metric))):
+        remedy = in_python(": metric=kit.Metric(function, higher_is_better=...)", " with a Metric")
+        raise KitError(f"Say which way {name} points{remedy}.")
+    formula = formula_named(metric) if isinstance(metric, str) else None
+    if formula is None:
         raise KitError(
-            f"metric={metric!r} is not valid. Choose from: {', '.join(map(repr, FORMULAS))}, or "
+            f"{setting('metric', metric)} is not valid. Choose from: {', '.join(map(repr, FORMULAS))}, or "
             f"'map@<k>' with k from 1 to {MOST_GUESSES}."
         )
     return Metric.from_dict({"name": metric, "higher_is_better": formula.higher_is_better, "digest": None})
@@ -117,12 +122,14 @@ def as_metric(metric: object) -> Metric:
 
 def metric_for(metric: str | Metric, task: Task) -> Metric:
     """The metric, if it suits the task. "auc", being the default, stands for the task's own default."""
-    found = as_metric(task.default_metric if isinstance(metric, str) and metric == "auc" else metric)
-    if (formula := formula_of(found)) and task.name not in formula.tasks:
-        suitable = [repr(name) for name, one in FORMULAS.items() if task.name in one.tasks]
+    is_default = isinstance(metric, str) and metric == "auc"
+    found = as_metric(task.default_metric if is_default else metric)
+    formula = formula_of(found)
+    if formula and task.name not in formula.tasks:
+        suitable = [repr(name) for name, other in FORMULAS.items() if task.name in other.tasks]
         raise KitError(
-            f"metric={found.name!r} does not suit a target that is {task.name}. Choose from: "
-            f"{', '.join(suitable)}; or read the labels with task={formula.tasks[0]!r}."
+            f"{setting('metric', found.name)} does not suit a target that is {task.name}. Choose from: "
+            f"{', '.join(suitable)}; or read the labels with {setting('task', formula.tasks[0])}."
         )
     return found
 
@@ -142,7 +149,9 @@ def can_score(metric: Metric) -> bool:
 
 
 def reads(metric: Metric) -> str | None:
-    return formula.reads if (formula := formula_of(metric)) else None
+    """What a built-in metric looks at, as `Formula.reads` names it. None for the user's own."""
+    formula = formula_of(metric)
+    return formula.reads if formula else None
 
 
 def scores_labels(metric: Metric) -> bool:
@@ -151,7 +160,7 @@ def scores_labels(metric: Metric) -> bool:
 
 
 def sign_of(metric: Metric) -> int:
-    """Times this, a higher score is a better one."""
+    """The factor that makes a higher score the better one."""
     return 1 if metric.higher_is_better else -1
 
 
@@ -163,7 +172,8 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
         pred: A prediction for each row, or a column for each class, label or target.
         metric: "auc", "pauc" (ISIC 2024's area above 80% true-positive rate: 0.02 is chance and 0.2 perfect),
             "average_precision", "log_loss", "accuracy", "balanced_accuracy", "f1", "macro_f1", "pf1", "qwk",
-            "micro_f1", "f2", "map@<k>" (as in "map@5"), "kl", "rmse", "mae", "r2" or a `Metric`.
+            "micro_f1", "f2", "map@<k>" (as in "map@5"), "kl", "rmse", "mae", "r2", "mcc", "spearman",
+            "rmsle" or a `Metric`.
         task: As for `read_table`. It is needed only where `y` is one-hot and `pred` does not add up to 1:
             that can be classes, of which the likeliest is chosen, or separate labels, which are cut at 0.5.
 
@@ -179,10 +189,11 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
     keyed = pd.Series | pd.DataFrame
     if isinstance(y, keyed) and isinstance(pred, keyed) and _reordered(y.index, pred.index):
         raise KitError("y and pred hold the same rows in different orders. Pass pred.loc[y.index].")
-    labels, values = _matrix(y, "y"), _matrix(pred, "pred")
+    labels = _matrix(y, "y")
+    values = _matrix(pred, "pred")
     columns = values.shape[1]
     kind = TASKS[task or _guess_task(labels, values, as_metric(metric))]
-    if labels.shape[1] == 1 < columns and kind.exclusive:
+    if labels.shape[1] == 1 and columns > 1 and kind.exclusive:
         if not np.isin(labels, np.arange(columns)).all():
             raise KitError(f"pred has {columns} columns, so y must hold class numbers 0 to {columns - 1}.")
         labels = labels == np.arange(columns)
@@ -190,7 +201,9 @@ def score(y: ArrayLike, pred: ArrayLike, metric: str | Metric = "auc", task: str
         raise KitError(f"y has shape {np.shape(y)} and pred {np.shape(pred)}. Pass one prediction per label.")
     if kind.name != "regression" and (columns == 1) != (kind in (Binary, Ordinal)):
         raise KitError(f"task={task!r} does not suit a pred of {columns} column(s). Check both.")
-    if not kind.scaled and len(odd := np.unique(labels[(labels < 0) | (labels > 1)])):
+    outside = (labels < 0) | (labels > 1)
+    if not kind.scaled and outside.any():
+        odd = np.unique(labels[outside])
         raise KitError(
             f"y must hold 0 and 1, or shares between them, but holds {some(odd)}. Pass y == <the positive "
             'class>, votes divided by their sum, or for numbers a metric such as "rmse" or "qwk".'
@@ -223,7 +236,8 @@ def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> 
     """The score of each of the [m, n, k] predictions, quickly."""
     if not np.isfinite(preds).all():
         raise KitError("The predictions hold NaN or infinity, so they cannot be scored.")
-    if (formula := formula_of(metric)) is None:
+    formula = formula_of(metric)
+    if formula is None:
         return np.array([_call(metric, y, pred, task) for pred in preds])
     if formula.reads != "order":
         scores = np.array([formula.from_sums(formula.sums(y, pred, task)) for pred in preds])
@@ -233,10 +247,12 @@ def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> 
                 "or use fewer folds."
             )
         return scores
-    areas, y = [], task.decisions(y)
-    for j in np.flatnonzero(has_both_classes(y)):
-        sides = (np.sort(-preds[..., j].compress(side, axis=1)) for side in (y[:, j], ~y[:, j]))
-        areas.append([sorted_score(ones, zeros, metric.name) for ones, zeros in zip(*sides, strict=True)])
+    y = task.decisions(y)
+    areas = []
+    for column in np.flatnonzero(has_both_classes(y)):
+        positives = np.sort(-preds[..., column].compress(y[:, column], axis=1))
+        negatives = np.sort(-preds[..., column].compress(~y[:, column], axis=1))
+        areas.append([sorted_score(*sides, metric.name) for sides in zip(positives, negatives, strict=True)])
     if not areas:
         raise KitError(
             f"{metric.title} needs positives and negatives, but these {len(y):,} labels hold a single "
@@ -247,13 +263,16 @@ def score_each(y: np.ndarray, preds: np.ndarray, metric: Metric, task: Task) -> 
 
 def left_out(y: np.ndarray, pred: np.ndarray, metric: Metric, task: Task) -> list[str]:
     """The classes or columns that have no score on these rows, and so are no part of the metric's mean."""
-    if (formula := formula_of(metric)) is None:
+    formula = formula_of(metric)
+    if formula is None:
         return []
     if formula.reads == "order":
         undefined = ~has_both_classes(task.decisions(y))
     else:
         undefined = np.isnan(formula.all_terms(formula.sums(y.astype("float64"), pred, task)))
-    return [task.classes[j] for j in np.flatnonzero(undefined)] if len(undefined) > 1 else []
+    if len(undefined) <= 1:
+        return []
+    return [task.classes[column] for column in np.flatnonzero(undefined)]
 
 
 def left_out_note(names: list[str], metric: Metric) -> str:
@@ -290,8 +309,9 @@ def _call(metric: Metric, y: np.ndarray, pred: np.ndarray, task: Task) -> float:
 
 
 def _guess_task(labels: np.ndarray, pred: np.ndarray, metric: Metric) -> str:
-    formula, columns = formula_of(metric), pred.shape[1]
-    if labels.shape[1] == 1 < columns:
+    formula = formula_of(metric)
+    columns = pred.shape[1]
+    if labels.shape[1] == 1 and columns > 1:
         return "multiclass"
     if formula is None and not np.isin(labels, (0, 1)).all():
         return "regression"
@@ -301,8 +321,10 @@ def _guess_task(labels: np.ndarray, pred: np.ndarray, metric: Metric) -> str:
         return "binary"
     if not sums_to_one(labels) or (formula and "multiclass" not in formula.tasks):
         return "multilabel"
-    differs = formula is None or ("multilabel" in formula.tasks and formula.reads not in ("order", "ranking"))
-    if differs and not sums_to_one(pred):
+    task_matters = formula is None or (
+        "multilabel" in formula.tasks and formula.reads not in ("order", "ranking")
+    )
+    if task_matters and not sums_to_one(pred):
         raise KitError(
             'The rows of y add up to 1, but those of pred do not. Pass task="multiclass" to '
             'choose one class in each row, or task="multilabel" to score each column by itself.'
@@ -314,7 +336,7 @@ def _reordered(a: pd.Index, b: pd.Index) -> bool:
     return len(a) == len(b) and not a.equals(b) and bool(a.isin(b).all())
 
 
-def _matrix(values: Any, name: str) -> np.ndarray:
+def _matrix(values: ArrayLike, name: str) -> np.ndarray:
     try:
         matrix = np.asarray(values, dtype="float64")
     except (TypeError, ValueError) as error:

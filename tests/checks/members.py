@@ -1,34 +1,31 @@
 """Every kind of member, made from runs that need no training."""
 
 import zlib
-from pathlib import Path
 
 import numpy as np
 
 import kitlib as kit
 from kitlib.data.tables.table import task_of
 from kitlib.scoring.ensemble import combine, pool_cases
-from kitlib.scoring.intervals import score_table_rows
 from kitlib.scoring.predictions import Output
 from kitlib.tasks.metrics import as_metric
 from tests.checks.checks import OF_LABELS, OF_ORDER
+from tests.members.fakes import Pretend
 
 
-class StandIn:
+class StandIn(Pretend):
     """A run whose model sees the label through noise: nearly always right, and never sure."""
-
-    complete, caveats = True, ()
 
     def __init__(self, name, problem, metric, ensemble="mean"):
         self.name, self.problem, self.metric, self.ensemble = name, problem, metric, ensemble
-        self.table, self.path, self.checksum = problem.train, Path(name, ensemble), ensemble
+        self.table = problem.train
         pred = self._model(self.table)
         self.oof = Output.of(self.table, as_metric(metric)).frame("id", self.table.ids, pred)
         self.oof["fold"] = self.table.frame["fold"]
-        self.score = score_table_rows(self.table, pred, metric)
         self.test = self.predict(problem.test)
 
-    def predict(self, table, images=None):
+    def _predict(self, request, done):
+        table = request.table
         ids, pred = pool_cases(table.frame[self.problem.key], self._model(table), "mean")
         output = Output.of(self.table, as_metric(self.metric), self.ensemble)
         return output.frame(self.problem.key, ids, combine([pred], self.ensemble), pred)
@@ -41,7 +38,9 @@ class StandIn:
 
     def _model(self, table):
         y, task = self.problem.truth(table.ids), task_of(self.table)
-        noise = np.random.default_rng(zlib.crc32(f"{self.name} {table.ids[0]}".encode())).normal(size=y.shape)
+        random = np.random.default_rng(zlib.crc32(f"{self.name} {min(table.ids)}".encode()))
+        numbers = [int(id.rpartition("_")[2]) for id in table.ids]
+        noise = random.normal(size=(max(numbers) + 1, y.shape[1]))[numbers]
         if task.scaled:
             return y + 0.2 * noise
         return task.activate((3.5 if task.exclusive else 5) * y - 2.5 + noise)
@@ -64,7 +63,6 @@ def exists(kind, problem, metric):
 
 
 def make(kind, problem, metric):
-    """The member, and the runs that it may predict with."""
     numbers = problem.task in ("ordinal", "regression")
     a, b = StandIn("a", problem, metric), StandIn("b", problem, metric)
     ranked = b if numbers else StandIn("b", problem, metric, "rank")
@@ -87,4 +85,4 @@ def make(kind, problem, metric):
         "stack": lambda: kit.stack([ranks(), a], metric=metric, params=_TREES),
         "tuned": lambda: kit.tune_thresholds(ranks(), metric),
     }
-    return build[kind](), [a, b, ranked]
+    return build[kind]()

@@ -50,6 +50,11 @@ class Problem:
         """The id column of a submission."""
         return "case" if self.cases else "id"
 
+    @property
+    def has_labels_form(self):
+        """Whether one of its samples has room for nothing but labels."""
+        return self.target in ("binary words", "multiclass", "label lists", "votes")
+
     @cached_property
     def train(self):
         return self._read(self._rows("train"), "id", **self._roles)

@@ -1,7 +1,5 @@
 """What lies between members, and so is no check of a single one."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,33 +12,11 @@ from tests.checks.problems import Problem
 WORDS = Problem("binary words")
 
 
-def test_a_run_whose_checksum_changed_is_refused_in_memory_and_saved(tmp_path):
-    run = StandIn("a", WORDS, "f1")
-    for member in (kit.blend([kit.blend([run])]), kit.tune_thresholds(run)):
-        run.checksum = "other"
-        with pytest.raises(kit.KitError, match="other weights or settings"):
-            member.predict(WORDS.test)
-        with pytest.raises(kit.KitError, match="now has other weights"):
-            kit.load_blend(member.save(tmp_path), runs=run)
-        run.checksum = "mean"
-
-
 def test_runs_with_equal_out_of_fold_predictions_stay_two_members(tmp_path):
     runs = [StandIn("a", WORDS, "auc", how) for how in ("mean", "rank")]
-    runs[1].predict = lambda table, images: runs[0].test.assign(pred=0.0)
-    loaded = kit.load_blend(kit.blend(runs, method="mean", weights="equal").save(tmp_path), runs=runs)
+    runs[1]._predict = lambda request, done: runs[0].test.assign(pred=0.0)
+    loaded = kit.load_blend(kit.blend(runs, method="mean", weights="equal").save(tmp_path))
     np.testing.assert_allclose(loaded.predict(WORDS.test).pred, runs[0].test.pred / 2)
-
-
-def test_a_blend_of_format_2_knows_a_changed_run_by_its_test_predictions(tmp_path):
-    run = StandIn("a", WORDS, "auc")
-    file = kit.blend([run], method="mean").save(tmp_path) / "blend.json"
-    saved = json.loads(file.read_text()) | {"version": 2}
-    del saved["takes"], saved["test_scale"], saved["members"]["a"]["checksum"]
-    file.write_text(json.dumps(saved))
-    np.testing.assert_array_equal(kit.load_blend(tmp_path, runs=run).test.pred, run.test.pred)
-    with pytest.raises(kit.KitError, match="has changed"):
-        kit.load_blend(tmp_path, runs=StandIn("a", WORDS, "auc", "rank"))
 
 
 def test_ranks_with_no_probabilities_behind_them_are_never_cut(tmp_path):

@@ -1,11 +1,13 @@
 """A changed recipe is never served from an old one, and an unchanged one always resumes."""
 
 import dataclasses
+import runpy
 import shutil
 
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import kitlib as kit
 from kitlib.store import folder as run_folder
@@ -67,6 +69,7 @@ OTHER = {
     "fuse": "mean",
     "images_per_case": ({"fuse": "mean"}, 1),
     "head": lambda outputs: keras.layers.Dense(outputs),
+    "mask_loss": 0.5,
 }
 SAME_WEIGHTS = {"tta", "tta_views", "metric", "ensemble", "case_pool", "remat", "shard"}
 
@@ -91,8 +94,11 @@ def counts_as_another(fit, train):
 @pytest.mark.filterwarnings("ignore:Records of")
 @pytest.mark.parametrize("name", [one.name for one in dataclasses.fields(kit.Config)])
 def test_each_setting_makes_another_run_unless_the_weights_do_not_depend_on_it(
-    name, counts_as_another, train
+    name, counts_as_another, train, tmp_path
 ):
+    if name == "mask_loss":
+        Image.new("L", (SIZE, SIZE)).save(tmp_path / f"{train.ids[0]}.png")
+        train = kit.write_records(train.table, images_of(train), tmp_path / "masked", SIZE, masks=tmp_path)
     if name == "positive_class":
         name = "train_target"
     needs, value = OTHER[name] if isinstance(OTHER[name], tuple) else ({}, OTHER[name])
@@ -234,6 +240,7 @@ if sys.argv[4:]:
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_in_a_new_process_a_function_resumes_if_it_is_seen_whole_or_vouched_for(train, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     arguments = script, images_of(train).parent / "records", tmp_path, 0.1
@@ -277,3 +284,39 @@ def test_records_follow_their_preprocess(train, test, fit, tmp_path, monkeypatch
     wide = kit.write_records(test.table, images_of(test), tmp_path / "wide", (16, 32))
     with pytest.raises(kit.KitError, match=r"size=\(16, 32\)"):
         fit(LINEAR, train, wide)
+
+
+LAYER = """import keras
+@keras.saving.register_keras_serializable("edited")
+class Scale(keras.layers.Layer):
+    def call(self, x):
+        return {}
+def net(size):
+    return keras.Sequential([keras.Input((size, size, 3), name="in"), Scale(name="scale")], name="net")
+"""
+
+
+def test_a_probe_keeps_no_features_of_a_layer_that_was_edited(simulate, train, test, tmp_path):
+    simulate(1)
+    for number, formula in enumerate(("1 - x / 255", "x / 255")):
+        (file := tmp_path / f"version{number}.py").write_text(LAYER.format(formula))
+        backbone = runpy.run_path(str(file), run_name="mine")["net"]
+        probe = kit.probe(LINEAR.replace(backbone=backbone), train, test, tmp_path / "probe")
+    np.testing.assert_allclose(probe.predict(test)["pred"], probe.test["pred"], atol=1e-5)
+
+
+def test_auto_epochs_go_on_only_from_a_run_whose_length_they_chose(fit, train, monkeypatch):
+    lengths, trained = iter([3, 4]), []
+    monkeypatch.setattr(
+        "kitlib.runs.cross_validation.length_within", lambda config, *_: config.replace(epochs=next(lengths))
+    )
+
+    def auto(records=train, **changes):
+        trained.clear()
+        options = {"out": "run", "folds": [0], "hours": 99, "overwrite": True, "callbacks": [trained.append]}
+        return fit(LINEAR.replace(epochs="auto", **changes), records, **options).config.epochs, len(trained)
+
+    fit(LINEAR.replace(epochs=1), train, out="run", folds=[0])
+    assert auto() == (3, 3)
+    assert auto(tta=2, remat=True) == (3, 0)
+    assert auto(relabelled(train, target=1 - train.table.frame["target"])) == (4, 4)

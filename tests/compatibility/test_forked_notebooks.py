@@ -14,8 +14,10 @@ from tools.run_notebooks import run_notebooks
 
 
 @pytest.mark.slow
-def test_the_released_notebooks_run_to_a_submission(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "NOTEBOOKS", RELEASE / "notebooks")
+@pytest.mark.notebook
+@pytest.mark.parametrize("release", ["release_1", "release_3"])
+def test_the_released_notebooks_run_to_a_submission(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "NOTEBOOKS", RELEASE.with_name(release) / "notebooks")
     data = kit.demo_data(tmp_path / "data", rows=60, test_rows=21, size=16)
     config = {**QUICK, "augment": "reference"}
     settings = {"DATA": data, "WORK": tmp_path, "SIZE": 16, "K": 2, "CONFIG": config, "HOURS": None}

@@ -10,13 +10,15 @@ from tests.compatibility.released import RELEASE, parameters, public_api, record
 WEIGHTS, REGISTERED = (
     json.loads((RELEASE / "expected" / f"{name}.json").read_text()) for name in ("weights", "registered")
 )
+# Defaults that were changed on purpose. CHANGELOG.md gives the step for each.
+NEW_DEFAULTS = {"keyword remat=False": "keyword remat='auto'"}
 
 
 def by_position(listed):
     return [one for one in listed if not one.startswith(("keyword ", "**"))]
 
 
-@pytest.mark.parametrize("release", ["release_1", "release_2"])
+@pytest.mark.parametrize("release", ["release_1", "release_2", "release_3"])
 def test_every_public_name_keeps_its_parameters_their_positions_and_their_defaults(release):
     api = json.loads((RELEASE.with_name(release) / "expected/api.json").read_text())
     today = {name: parameters(item) for name, item in public_api().items()}
@@ -26,6 +28,13 @@ def test_every_public_name_keeps_its_parameters_their_positions_and_their_defaul
         if released is None:
             assert now is None, f"{name} has become a method"
             continue
+        if name in ("Blend", "Stack"):  # Only `blend` and `stack` could ever call these.
+            continue
+        if "**options" in released:  # They were passed on to a run, and now have their names.
+            released = (
+                api[f"Run.{name.partition('.')[2]}"] if name.startswith(("Blend.", "Stack.")) else released
+            )
+        released = [NEW_DEFAULTS.get(parameter, parameter) for parameter in released]
         assert [one for one in released if one not in now] == [], name
         assert by_position(now)[: len(by_position(released))] == by_position(released), name
         assert [one for one in now if one not in released and "=" not in one and "*" not in one] == [], name
@@ -45,6 +54,7 @@ def test_attributes_that_only_instances_have_are_kept(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.usefixtures("shapes_only")
 def test_a_backbones_weights_keep_their_order_and_shapes(name):
     from kitlib.models.backbones import built_in
 

@@ -14,7 +14,7 @@ from tests.support import mean_colour
         ({"schedule": "step"}, "'cosine', 'reference', 'plateau'"),
         ({"augment": "heavy"}, "'none', 'flips', 'light', 'reference', 'winner'"),
         ({"augment": None}, "'none', 'flips'"),
-        ({"precision": "float16"}, "'auto', 'float32', 'bfloat16'"),
+        ({"precision": "float8"}, "'auto', 'float32', 'bfloat16', 'float16'"),
         ({"metric": "dice"}, "'auc'"),
         ({"loss": "dice"}, "'cross_entropy', 'focal'"),
         ({"weights": "imagenett"}, "'imagenet'"),
@@ -27,7 +27,7 @@ from tests.support import mean_colour
         ({"best_epoch": "yes"}, "True, False"),
         ({"clip_weight_min": 1, "clip_weight_max": -1}, "must be below"),
         ({"crop_from": 128}, "larger than size"),
-        ({"train_target": "dx"}, "go together"),
+        ({"positive_class": "mel"}, "needs train_target"),
         ({"train_target": "dx", "positive_class": "mel", "metadata": ["dx"]}, "cannot be metadata"),
         ({"weight_decay": 0.1}, "adamw"),
         ({"momentum": 0.5}, "sgd"),
@@ -76,4 +76,10 @@ def test_a_config_is_frozen_and_replace_checks_again():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(kit.KitError, match="newer"):
-        kit.Config.from_json('{"version": 4}')
+        kit.Config.from_json('{"version": 5}')
+
+
+def test_only_an_earlier_format_s_remat_off_was_the_default():
+    assert kit.Config.from_json('{"version": 3, "remat": false}').remat == "auto"
+    assert kit.Config.from_json('{"version": 3, "remat": true}').remat is True
+    assert kit.Config.from_json(kit.Config(remat=False).to_json()).remat is False

@@ -130,7 +130,7 @@ def test_the_users_fold_column_is_used_as_it_is():
         (table_of([0] * 6), 2, "a single class"),
         (table_of([1, 1, 0, 0, 0, 0]), 3, "Only 2 groups have positives.*a fold with no positives"),
         (table_of([0, 1, 0, 0], fold=[0, 0, 1, 1]), 2, "Fold 1 has no positives"),
-        (table_of([0, 1, 0, 1], [7, 7, 8, 8]), 3, "need 3 groups, and the table has 2"),
+        (table_of([0, 1, 0, 1], [7, 7, 8, 8]), 3, "needs 3 groups, and the table has 2"),
         (table_of([0, 1, 0, 1]), 1, "k=1 is not valid"),
         (read_table(pd.DataFrame({"id": [1, 2]}), "id"), 2, "no labels"),
     ],

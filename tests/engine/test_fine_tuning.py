@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kitlib as kit
-from kitlib.engine.remat import rematerialised
+from kitlib.engine.memory.remat import rematerialised
 from kitlib.engine.step import TrainingStep
 from kitlib.hardware.devices import current
 from kitlib.hardware.mesh import Placement, to_host
@@ -54,10 +54,10 @@ def steps(noisy, simulate):
         ]
         state, changes = step.initial_state(steps_per_epoch=2), []
         for _ in range(count):
-            before = jax.tree.leaves(state["weights"])
+            before = jax.tree.leaves(state.weights)
             inputs = step.placement.place(state), step.placement.split(batch)
             state = to_host(step.compiled(*inputs, step.placement.place(np.array(RATE, np.float32)))[0])
-            after = jax.tree.leaves(state["weights"])
+            after = jax.tree.leaves(state.weights)
             changes.append({name: b - a for name, a, b in zip(names, before, after, strict=True)})
         return step, changes
 
@@ -136,20 +136,40 @@ def test_micro_batches_give_the_updates_of_one_batch_even_when_resumed_elsewhere
 def test_remat_changes_no_update(steps):
     config = NORMED.replace(optimizer="sgd")
     (plain, (expected,)), (step, (found,)) = steps(config), steps(config.replace(remat=True))
-    assert (
-        "optimization_barrier" in step.lower().as_text()
-        and "optimization_barrier" not in plain.lower().as_text()
-    )
+    assert "optimization_barrier" in step.lower("tpu").as_text()
+    assert "optimization_barrier" not in plain.lower("tpu").as_text()
+    assert step.lower().as_text().count("convolution") > plain.lower().as_text().count("convolution")
     for ours, theirs in zip(found.values(), expected.values(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
-def test_remat_keeps_little_for_the_backward_pass():
-    def deep(x, kernel):
-        for _ in range(24):
-            x += jax.nn.gelu(x @ kernel) @ kernel.T
-        return x
+def deep(x, kernel, blocks=24):
+    for _ in range(blocks):
+        x += jax.nn.gelu(x @ kernel) @ kernel.T
+    return x
 
+
+def test_remat_for_an_accelerator_changes_no_gradient():
+    def gradient(function):
+        return jax.jit(jax.grad(lambda kernel: function(x, kernel).sum()))(x.T / 9)
+
+    x = np.random.default_rng(0).normal(size=(9, 4))
+    shallow = partial(deep, blocks=3)
+    np.testing.assert_allclose(gradient(partial(rematerialised, shallow)), gradient(shallow), rtol=1e-4)
+
+
+def test_remat_saves_memory_by_the_count_of_a_cpu_s_compiler():
+    def temporaries(function):
+        gradient = jax.jit(jax.grad(lambda x, kernel: function(x, kernel).sum(), argnums=1))
+        return (
+            gradient.lower(np.ones((999, 4)), np.ones((4, 64))).compile().memory_analysis().temp_size_in_bytes
+        )
+
+    blocks = partial(deep, blocks=8)
+    assert temporaries(partial(rematerialised, blocks, on_a_cpu=True)) < 0.4 * temporaries(blocks)
+
+
+def test_remat_keeps_little_for_the_backward_pass():
     def kept(function):
         backward = jax.eval_shape(
             lambda *both: jax.vjp(function, *both)[1], np.ones((999, 4)), np.ones((4, 16))

@@ -138,7 +138,7 @@ def test_padding_changes_neither_the_loss_nor_any_weight_nor_batch_norms_statist
         batch["images"] = np.where(padding[:, None, None, None], filler, batch["images"]).astype("uint8")
         inputs = step.placement.place(step.initial_state()), step.placement.split(batch)
         state, loss = to_host(step.compiled(*inputs, step.placement.place(np.array(0.1, np.float32))))
-        results.append(np.hstack([loss, *(np.ravel(one) for part in state["weights"] for one in part)]))
+        results.append(np.hstack([loss, *(np.ravel(one) for part in state.weights for one in part)]))
     assert padding.any() and np.isfinite(results[0]).all()
     np.testing.assert_allclose(*results, atol=1e-6)
 

@@ -36,6 +36,7 @@ def check_reloaded(run, records, precision, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_a_backbone_of_the_users_own_loads_in_a_new_process_without_its_function(fit, noisy, tmp_path):
     config = LINEAR.replace(
         metadata=["diagnosis", "serial"], augment="reference", tta=3, tta_views="augment", learning_rate=0.01
@@ -44,6 +45,7 @@ def test_a_backbone_of_the_users_own_loads_in_a_new_process_without_its_function
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_efficientnet_from_imagenet_trains_on_8_replicas_in_bfloat16_and_reloads_offline(
     fit, simulate, keras_files, monkeypatch, tmp_path
 ):

@@ -13,10 +13,11 @@ import pytest
 
 import kitlib as kit
 from kitlib.config.blueprint import Blueprint
-from kitlib.config.footprint import GIB, Footprint
+from kitlib.config.footprint import Footprint
 from kitlib.engine import loop
 from kitlib.engine.step import TrainingStep
 from kitlib.hardware.devices import current
+from kitlib.hardware.memory import GIB
 from kitlib.hardware.mesh import Placement
 from kitlib.store.fold import read_arrays
 from kitlib.tasks.kinds import Binary
@@ -123,10 +124,10 @@ def test_the_host_lets_go_of_one_copy_before_it_takes_the_next(fit, train, monke
 
     def to_host(arrays):
         host = jax.tree.map(np.array, arrays)
-        if isinstance(host, dict):
+        if isinstance(host, loop.TrainState):
             gc.collect()
             alive.append(sum(one() is not None for one in copies))
-            copies.append(weakref.ref(host["weights"][0][0]))
+            copies.append(weakref.ref(host.weights[0][0]))
         return host
 
     monkeypatch.setattr(loop, "to_host", to_host)
@@ -177,5 +178,7 @@ def test_a_model_that_a_device_cannot_hold_is_refused_before_training(fit, train
 )
 def test_the_remedies_are_those_that_would_help(billions, devices, named, unnamed):
     weights = [jax.ShapeDtypeStruct((int(billions * 1000), 10**6), np.float32)]
-    objection = Footprint(TINY, devices, weights * 4, weights, weights).objection(16 * GIB, 2 * GIB)
+    objection = Footprint(TINY.replace(remat=False), devices, weights * 4, weights, weights).objection(
+        16 * GIB, 2 * GIB
+    )
     assert named in objection and unnamed not in objection

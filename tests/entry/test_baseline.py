@@ -10,16 +10,16 @@ import pytest
 
 import kitlib as kit
 from kitlib.__main__ import main
-from kitlib.entry import choices, combining, linear, other_columns, stages
+from kitlib.entry import choices, combining, stages
+from kitlib.entry.decisions import Decisions
 from kitlib.hardware import machine
-from kitlib.inputs.readers import FileImages
 from kitlib.notebook import command as folder_command
-from kitlib.runs import duration
+from kitlib.runs.probing import linear
 from kitlib.scoring import intervals
 from kitlib.store.saver import Saver
-from tests.checks.checks import run_checks
+from tests.checks.checks import CHECKS, Entry, Subject
+from tests.checks.pictures import both_sets
 from tests.checks.problems import Problem
-from tests.checks.test_training import both_sets
 from tests.support import TINY, images_of, painted, python, relabelled, rows
 
 
@@ -50,6 +50,7 @@ def command(folder, *more):
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_the_command_its_script_and_its_saved_entry_give_one_submission(folder, capsys, monkeypatch):
     monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
     command(folder, "--metric", "f1")
@@ -92,14 +93,12 @@ def test_bad_input_is_refused_before_records_are_written(more, message, folder):
     assert not list(folder.parent.glob("out/**/*.tfrec"))
 
 
-def test_a_missing_option_file_or_row_of_the_sample_is_named(folder):
-    with pytest.raises(SystemExit, match=r"Pass --id\. Pass --target"):
-        main(["baseline", str(folder)])
+def test_a_missing_file_or_row_of_the_sample_is_named(folder):
     (folder / "sample_submission.csv").write_text("image_name,target\nunknown,0\n")
     with pytest.raises(SystemExit, match="unknown"):
         command(folder)
     (folder / "train.csv").unlink()
-    with pytest.raises(SystemExit, match=r"It needs train\.csv"):
+    with pytest.raises(SystemExit, match=r"no training table\. Name it with --train"):
         command(folder)
 
 
@@ -121,7 +120,10 @@ def test_a_killed_call_leaves_an_entry_and_the_next_goes_on(tmp_path, monkeypatc
     assert json.loads((out / "baseline.json").read_text())["begun"] == [{"size": 16, "tta": 4}]
     entry = kit.baseline(train, test, out, **options)
     assert calls == [1, 4, 4]
-    run_checks(entry, problem, tmp_path, source=(test,), least=0.95)
+    made = Entry(entry, problem, tmp_path, test, tmp_path / "test", least=0.95)
+    for check, applies in CHECKS.items():
+        if applies(Subject("entry", problem, None)):
+            check(made)
 
 
 @pytest.mark.slow
@@ -130,8 +132,8 @@ def test_on_labels_of_noise_the_score_is_at_chance(metric, test, tmp_path):
     records = painted(rows(400, folds=4), tmp_path, noise=60)
     labels = [np.random.default_rng(seed).permutation(400) % 2 for seed in range(4)]
     entries = [
-        kit.baseline(relabelled(records, target=one), test, tmp_path / "out", metric, backbone="tiny")
-        for one in labels
+        kit.baseline(relabelled(records, target=noise), test, tmp_path / str(seed), metric, backbone="tiny")
+        for seed, noise in enumerate(labels)
     ]
     assert np.mean([entry.score for entry in entries]) < 0.55  # One alone deviates by about 0.027.
     assert metric != "accuracy" or entries[1].score < 0.56
@@ -141,7 +143,7 @@ def test_on_labels_of_noise_the_score_is_at_chance(metric, test, tmp_path):
 def test_fine_tuning_is_kept_where_it_helps_and_is_not_repeated(noisy, test, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(choices, "what_to_tune", lambda probes, *_: (probes[0], [1]))
     monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
-    monkeypatch.setattr(duration, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr("kitlib.hardware.clock._TIMED_SECONDS", 0)
     monkeypatch.setattr(linear, "_PENALTIES", [1e5])  # A probe that leaves much to learn.
     out, sample = tmp_path / "out", pd.DataFrame({"image_name": test.ids, "target": 0.5})
     entry = kit.baseline(noisy, test, out, "log_loss", backbone="tiny", sample=sample)
@@ -220,17 +222,18 @@ def test_fine_tuning_takes_the_most_folds_that_get_three_passes_from_a_probe_tha
 def test_a_group_and_a_finer_label_are_found_among_the_columns():
     train, test = rows(400), rows(100, "test").drop(columns=["target", "diagnosis"])
     table, test = kit.read_table(train, "image_name", "target"), kit.read_table(test, "image_name")
-    assert other_columns.with_likely_group(table, test).group == "patient_id"
+
+    def decided(test):
+        return Decisions.of(table, test, choices.metric_of(None, table), 5)
+
+    table.frame.pop("fold")
+    found = decided(test)
+    assert found.groups == ["patient_id"] and "diagnosis" not in found.settings["metadata"]
+    assert (found.settings["train_target"], found.settings["positive_class"]) == ("diagnosis", "melanoma")
     shared = kit.read_table(test.frame.assign(patient_id=train["patient_id"][:100]), "image_name")
-    assert other_columns.with_likely_group(table, shared).group is None
-    report = kit.audit(table, test)
-    assert other_columns.finer_target(table, report) == {
-        "train_target": "diagnosis",
-        "positive_class": "melanoma",
-    }
-    assert "diagnosis" not in other_columns.safe_columns(table, test, report)
+    assert decided(shared).groups == []
     table.frame.loc[train["target"].idxmin(), "diagnosis"] = "melanoma"
-    assert other_columns.finer_target(table, report) == {}
+    assert "train_target" not in decided(test).settings
 
 
 @pytest.mark.parametrize(
@@ -246,13 +249,9 @@ def test_bfloat16_is_taken_where_it_is_faster(flags, seconds, precision, tmp_pat
 
 
 def test_records_that_would_take_too_long_are_not_begun(folder, monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr(FileImages, "_read", lambda self, row: clock.append(120))
     monkeypatch.setattr(machine, "cores", lambda: 2)
     monkeypatch.setattr(folder_command, "_TIMED_IMAGES", 4)
-    monkeypatch.setattr(
-        folder_command, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(clock))
-    )
+    monkeypatch.setattr(folder_command, "seconds_of", lambda work, most: 120 * len(work()))
     with pytest.raises(SystemExit, match=r"the records take 1\.8 hours"):
         command(folder)
     assert not list(folder.parent.glob("out/**/*.tfrec"))
@@ -262,7 +261,7 @@ def test_records_that_would_take_too_long_are_not_begun(folder, monkeypatch):
 def test_the_folds_that_ended_in_time_are_used(noisy, test, tmp_path, monkeypatch):
     monkeypatch.setattr(choices, "what_to_tune", lambda probes, *_: (probes[0], [0, 1]))
     monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
-    monkeypatch.setattr(duration, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr("kitlib.hardware.clock._TIMED_SECONDS", 0)
     monkeypatch.setattr(linear, "_PENALTIES", [1e5])
 
     def late_after_a_fold():

@@ -4,11 +4,11 @@ import pytest
 import kitlib as kit
 from kitlib.data.tables.table import take
 from kitlib.hardware import machine
+from kitlib.members.pool import folds_text
 from kitlib.runs import duration
 from kitlib.scoring import intervals
-from kitlib.scoring.pool import folds_text
+from tests.checks.pictures import drawn
 from tests.checks.problems import Problem
-from tests.checks.test_training import drawn
 from tests.support import LINEAR, TINY, relabelled
 
 STILL = {"epochs": 1, "learning_rate": 1e-12}
@@ -34,7 +34,7 @@ def test_a_run_starts_where_the_probe_ended(target, fuse, fit, tmp_path):
 
 def test_a_probe_of_other_folds_or_settings_is_refused(train, fit, tmp_path):
     config = TINY.replace(weights=kit.probe(TINY, train, out=tmp_path / "probe"))
-    with pytest.raises(kit.KitError, match="other rows or folds"):
+    with pytest.raises(kit.KitError, match="other folds"):
         fit(config, relabelled(train, fold=1 - train.table.frame["fold"]))
     with pytest.raises(kit.KitError, match="differs in its pool"):
         fit(config.replace(pool="max"), train)

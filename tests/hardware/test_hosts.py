@@ -7,6 +7,9 @@ import pytest
 import kitlib as kit
 from tests.support import TINY, folder_of, python
 
+# Several hosts keep no compile cache, since they need not share a disk.
+pytestmark = [pytest.mark.program, pytest.mark.usefixtures("no_shared_cache")]
+
 HOST = """
 import sys
 import kitlib as kit

@@ -57,6 +57,18 @@ def test_in_prediction(fit, train, test, monkeypatch):
             call(test)
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Placement, "place"), (jax.stages.Lowered, "as_text"), (jax.stages.Compiled, "__call__")],
+)
+def test_in_embedding(owner, name, simulate, train, monkeypatch, tmp_path):
+    simulate(1)
+    failing(monkeypatch, owner, name, ValueError(EXHAUSTED))
+    for call in (kit.embed, partial(kit.probe, out=tmp_path / "probe")):
+        with pytest.raises(kit.KitError, match=r"Embedding does not fit.*Lower batch_size"):
+            call(LINEAR, train)
+
+
 def test_other_errors_pass_unchanged():
     with pytest.raises(kit.KitError, match="host's memory"), explaining_memory("Training"):
         raise kit.KitError("It could not be read.") from OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))

@@ -11,7 +11,19 @@ from kitlib.inputs.keys import key
 
 IMAGE = np.random.default_rng(0).integers(60, 190, (8, 8, 3), np.uint8)
 GENERATOR, LEGACY, OWN = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+
+
+class Jitter:
+    def __init__(self):
+        self._generators = {"light": np.random.default_rng(0)}
+
+    def __call__(self):
+        return self._generators["light"].random()
+
+
 DRAWS = {
+    "a Generator inside an object": Jitter(),
+    "a Generator's method": GENERATOR.random,
     "NumPy's global state": lambda: np.random.rand(),
     "a Generator": lambda: GENERATOR.random(),
     "a new Generator": lambda: np.random.default_rng().random(),

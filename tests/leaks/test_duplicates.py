@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import kitlib as kit
 from kitlib.leaks import duplicates
@@ -110,6 +110,30 @@ def test_blank_pictures_and_a_shared_black_rim_make_no_pairs(write):
     }
     pictures |= {f"blank{grey}": Image.new("L", (128, 128), grey) for grey in (0, 100, 255)}
     assert kit.audit(write(pictures)).duplicates.empty
+
+
+def test_parts_from_one_production_line_are_no_copies_but_a_copy_of_one_is(write):
+    random = np.random.default_rng(0)
+    parts = {}
+    for number in range(50):
+        part = Image.fromarray(random.normal(random.uniform(110, 190), 3, (128, 128)).astype("uint8"))
+        draw, (x, y) = ImageDraw.Draw(part), random.integers(15, 95, 2)
+        for bar in (22, 64, 106):
+            draw.line((0, bar, 128, bar), 40, 4)
+        draw.line((x, y, x + 18, y + random.integers(-15, 15)), 60, 2)
+        parts[f"p{number}"] = part
+    found = kit.audit(write(parts | {"copy": recompressed(part.transpose(TURNS[0]))})).duplicates
+    assert {"p49", "copy"} in pairs_of(found) and len(found) <= 3  # Two scratches may coincide.
+
+
+def test_a_name_in_both_sets_is_a_leak_only_with_the_same_picture(write):
+    train = write({str(row): picture(row) for row in range(12)}, target=[0, 1] * 6)
+    assert kit.audit(train, write({"0": picture(20), "1": picture(21)}, "test")).ok
+    report = kit.audit(train, write({"0": picture(0), "1": picture(2), "3": picture(22)}, "copies"))
+    assert report.shared_ids["id"].tolist() == ["0"]
+    # The test image 1 is a copy of the training image 2, which says nothing of the training image 1.
+    folds = kit.make_folds(train.table, k=6, duplicates=report.duplicates).frame["fold"]
+    assert folds.equals(kit.make_folds(train.table, k=6).frame["fold"])
 
 
 def test_the_size_of_the_blocks_changes_nothing(write, monkeypatch):

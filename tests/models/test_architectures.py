@@ -5,27 +5,18 @@ import math
 import keras
 import numpy as np
 import pytest
-from keras.src.backend.common import global_state
 
 from kitlib.models.backbones import built_in
 from kitlib.models.weights.weight_files import WeightFile
 from tests.models.write_keras_files import OPTIONS, SIZE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shapes_only")]
 
 KERAS_NAMES = {
     **{f"efficientnet_b{number}": f"EfficientNetB{number}" for number in range(1, 8)},
     **{f"efficientnet_v2_{s}": f"EfficientNetV2{s.upper()}" for s in ("b1", "b2", "b3", "s", "m", "l")},
     **{f"convnext_{size}": f"ConvNeXt{size.title()}" for size in ("small", "base", "large")},
 }
-
-
-@pytest.fixture(autouse=True)
-def shapes_only():
-    with keras.StatelessScope(initialize_variables=False):
-        yield
-    # Keras would give them their values, gigabytes in all, when a later test leaves such a scope.
-    global_state.set_global_attribute("uninitialized_variables", [])
 
 
 def outline(model):

@@ -20,7 +20,6 @@ LIBRARIES = (
     "sklearn",
     "tensorflow",
     "cv2",
-    "charset_normalizer",
     "ipykernel",
 )
 PIP = """\

@@ -18,7 +18,9 @@ pytest.importorskip("nbclient")
 pytest.importorskip("ipykernel")
 from tools.run_notebooks import run_notebooks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.notebook]
+# One worker runs these, so that the notebooks whose outputs they attach are run once.
+builds_on_02 = pytest.mark.xdist_group("builds_on_02")
 
 # File modes do not bind root, so the kernel itself refuses. It logs too, in case the error is swallowed.
 SITECUSTOMIZE = """\
@@ -109,6 +111,7 @@ def test_01_with_nothing_attached_runs_the_demo_and_says_so(save_version):
     assert sum(path.is_file() for path in setup.output.rglob("*")) < 5
 
 
+@builds_on_02
 def test_02_shows_the_duplicates_and_keeps_them_in_one_fold(records, data):
     assert all(id in records.text for id in data[1])
     assert records.pictures == 3
@@ -117,6 +120,7 @@ def test_02_shows_the_duplicates_and_keeps_them_in_one_fold(records, data):
     assert folds[data[1][0]] == folds[data[1][1]]
 
 
+@builds_on_02
 def test_03_uses_attached_records_and_an_incomplete_run_ends_without_an_exception(half):
     assert "// (2 × 8)" in half.text and "on fold(s) 0 of 2" in half.text
     assert not (half.output / "siim-isic-2020/records").exists()
@@ -130,21 +134,24 @@ def test_03_starts_from_public_records_alone_and_ends_cleanly_with_no_time_left(
     assert not late.submission.exists()
 
 
+@builds_on_02
 def test_04_ends_without_an_exception_when_no_run_is_complete(save_version, data, half):
     inference = save_version("04_inference", {SIIM: data[0], "half": half.output})
     assert "not asked for fold(s) 1" in inference.text and "no submission yet" in inference.text
     assert not inference.submission.exists()
 
 
+@builds_on_02
 def test_03_resumes_an_attached_output_and_ends_with_a_submission(whole, data):
     assert "Fold 1: steps_per_epoch" in whole.text and "Fold 0: steps_per_epoch" not in whole.text
-    assert whole.pictures == 8
+    assert whole.pictures == 5
     assert "steps_per_epoch = 30 // 16 = 1" in whole.text and "made 1 update" in whole.text
     submission = check_submission(whole.submission, data[0] / "sample_submission.csv")
     stored = kit.load_run(whole.output / "siim-isic-2020/runs/baseline").test.set_index("image_name")["pred"]
     assert submission["target"].tolist() == pytest.approx(stored[submission["image_name"]].tolist(), abs=1e-6)
 
 
+@builds_on_02
 def test_04_blends_and_predicts_a_hidden_test_set_with_a_bad_file(save_version, data, half, whole, tmp_path):
     hidden = Path(shutil.copytree(data[0], tmp_path / "hidden"))
     for name in ("test.csv", "sample_submission.csv"):
@@ -158,6 +165,7 @@ def test_04_blends_and_predicts_a_hidden_test_set_with_a_bad_file(save_version, 
     assert check_submission(inference.submission, hidden / "sample_submission.csv")["target"].nunique() > 1
 
 
+@builds_on_02
 def test_04_blends_and_submits_by_the_metric_of_03s_recipe_unless_it_has_its_own(save_version, data, records):
     inputs = {SIIM: data[0], "records": records.output}
     training = save_version("03_train_kfold", inputs, {**TRAINING, "CONFIG": {**QUICK, "metric": "accuracy"}})
@@ -173,6 +181,7 @@ def test_04_blends_and_submits_by_the_metric_of_03s_recipe_unless_it_has_its_own
     assert not pd.read_csv(other.submission)["target"].isin([0, 1]).all()
 
 
+@builds_on_02
 def test_04_gives_a_valid_submission_for_the_isic_2024_stub(save_version, real_data, whole):
     stub = real_data / "isic2024"
     inputs = {"competitions/isic-2024-challenge": stub, "run": whole.output / "siim-isic-2020/runs/baseline"}
@@ -198,6 +207,7 @@ def test_a_misspelt_setting_is_refused(tmp_path):
         run_notebooks(tmp_path, {"EPOCHS": 1})
 
 
+@builds_on_02
 def test_03_trains_with_the_users_model_augmentation_and_schedule(save_version, data, records):
     settings = {**TRAINING, "FOLDS": [0], "SWITCH_ON": ["backbone", "augment", "schedule"]}
     own = save_version("03_train_kfold", {SIIM: data[0], "records": records.output}, settings)

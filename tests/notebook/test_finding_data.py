@@ -101,13 +101,11 @@ def leaves(root, siim):
 
 
 def test_data_that_is_not_recognised_names_the_settings_and_they_suffice(leaves):
-    with pytest.raises(kit.KitError, match="not recognised") as error:
+    with pytest.raises(kit.KitError, match=r'not recognised.*unseen.*"test_images" in LAYOUT'):
         kit.workspace()
-    asked = [line.split('"')[1] for line in str(error.value).splitlines() if line.startswith("    ")]
-    assert asked == ["id", "target", "group", "test_images"]
-    assert "the columns leaf, sick, tree" in str(error.value)
 
-    space = kit.workspace(id="leaf", target="sick", group="tree", test_images="unseen")
+    space = kit.workspace(test_images="unseen")
+    assert (space.train.id, space.train.target, space.train.group) == ("leaf", "sick", "tree")
     assert (space.folder.name, space.test_images) == ("leaves", leaves / "unseen")
     assert (len(space.test), space.recipe().backbone) == (21, "efficientnet_b0")
 

@@ -10,7 +10,7 @@ import kitlib as kit
 from kitlib import plots
 from kitlib.data.tables.table import take
 from kitlib.scoring.intervals import fold_scores
-from tests.scoring.fakes import CLASSES, FakeRun, make_test
+from tests.members.fakes import CLASSES, FakeRun, make_test
 
 
 @pytest.fixture(scope="module")

@@ -151,6 +151,8 @@ def test_a_record_damaged_after_opening_is_named(fit, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_shared_cache")
+@pytest.mark.program
 def test_five_folds_compile_once_use_every_replica_and_leak_no_memory(tmp_path):
     pytest.importorskip("psutil")
     records = painted(rows(100, folds=5), tmp_path)
@@ -173,7 +175,7 @@ def test_each_fold_has_its_own_dropout_and_float32_is_multiplied_as_float32(trai
     full, mixed = (
         TrainingStep(Examples(config, train).blueprint(config), p, placement) for p in ("float32", "bfloat16")
     )
-    assert len({full.initial_state(fold)["weights"][1][-1].tobytes() for fold in (0, 1, 2, 1)}) == 3
+    assert len({full.initial_state(fold).weights.non_trainable[-1].tobytes() for fold in (0, 1, 2, 1)}) == 3
     for step, other in ((full, mixed), (full.prediction, mixed.prediction)):
         products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", step.lower().as_text())
         assert (

@@ -253,7 +253,7 @@ def test_predicting_training_rows_warns_and_other_rows_do_not(run, train, test, 
     held_out = kit.read_table(train.table.frame.query("fold == 0"), "image_name")
     run.predict(held_out, images_of(train), folds=[0])
     assert not [warning for warning in recwarn if warning.category is kit.KitWarning]
-    with pytest.warns(kit.KitWarning, match=r"50 of these ids .* use run\.oof"):
+    with pytest.warns(kit.KitWarning, match=r"50 of these ids .* use \.oof"):
         run.predict(held_out, images_of(train))
 
 
@@ -264,6 +264,7 @@ def test_pseudo_labels_of_the_test_set_are_a_caveat(fit, run, train, test):
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_a_saved_model_loads_in_a_new_process(run, simulate, tmp_path):
     simulate(1)
     (model := run.model(0)).save(tmp_path / "fold.keras")

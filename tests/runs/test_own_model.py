@@ -3,6 +3,7 @@ import pytest
 
 import kitlib as kit
 from kitlib._optional import tensorflow
+from kitlib.scoring.predictions import output_of
 from tests.support import SIZE, TINY, folder_of, mean_colour, python
 
 
@@ -70,6 +71,26 @@ def test_a_users_fit_runs_on_all_replicas_and_its_predictions_keep_their_ids(tra
     assert len(both) == 50 and (both["pred"].round() == both["target"]).all()
 
 
+def test_predictions_carry_their_task_where_it_is_known(train, simulate, fit):
+    import keras
+
+    run = fit(TINY.replace(epochs=1, metric="pauc"), train, folds=[0])
+    unlabelled = kit.open_records(
+        folder_of(train), kit.read_table(train.table.frame[["image_name"]], "image_name")
+    )
+    for records in (train, unlabelled):
+        assert output_of(kit.predict(run.model(0), records)) == output_of(run.oof)
+
+    def constant(value):
+        bias = keras.initializers.Constant(value)
+        return keras.Sequential([mean_colour(), keras.layers.Dense(1, None, True, "zeros", bias)])
+
+    assert output_of(kit.predict(constant(0.5), train, TINY.replace(metric="pauc"))) == output_of(run.oof)
+    assert output_of(kit.predict(constant(0.5), unlabelled, TINY)) is None
+    assert output_of(kit.predict(constant(-3.0), train, TINY)) is None  # Logits.
+    assert output_of(kit.predict(mean_colour(), train, TINY)) is None  # Features.
+
+
 @pytest.mark.parametrize("count", [1, 7, 16, 17, 98])
 def test_every_id_gets_its_own_prediction_whatever_the_count(train, simulate, pictures, count):
     simulate(8)
@@ -91,6 +112,7 @@ def test_a_look_at_one_batch_does_not_move_the_epoch_on(train, simulate, serials
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_a_script_that_ends_with_a_live_iterator_ends(train):
     code = "import sys, kitlib as kit; records = kit.open_records(sys.argv[1])\n"
     code += "batches = kit.dataset(records, kit.Config(size=256, batch_size=2, epoch_size=9999))\n"

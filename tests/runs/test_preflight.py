@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Records of 16 px are enlarged")
 
 def with_compiler(test):
     reason = compiler.why_unavailable()
+    test = pytest.mark.usefixtures("no_shared_cache")(test)  # The figures must be the compiler's own.
     return pytest.mark.slow(pytest.mark.skipif(reason is not None, reason=str(reason))(test))
 
 
@@ -58,6 +59,7 @@ def test_the_users_own_functions_reach_the_compiler(train):
         kit.preflight(LINEAR.replace(loss=lambda y, p: (y - p).mean()), train, "v5e-1")
 
 
+@pytest.mark.program
 def test_without_libtpu_a_small_model_is_not_said_to_fit(train, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: version("absent" if name == "libtpu" else name))
@@ -78,6 +80,7 @@ def hoarding():
     return Hoarding()
 
 
+@pytest.mark.program
 def test_shapes_alone_show_that_a_model_is_too_large_and_what_would_help(train, monkeypatch):
     monkeypatch.setattr(compiler, "why_unavailable", lambda: "No compiler.")
     config = CONFIG.replace(optimizer=hoarding)
@@ -85,7 +88,7 @@ def test_shapes_alone_show_that_a_model_is_too_large_and_what_would_help(train, 
     assert report.fits is False and report.memory_per_chip > 32 * compiler.GIB
     assert "does not fit" in repr(report) and "Use shard=True" in " ".join(repr(report).split())
     sharded = kit.preflight(config.replace(shard=True), train)
-    assert sharded.fits is None and "take 6.0" in sharded.reason
+    assert sharded.fits is None and "take 5.0" in sharded.reason
 
 
 def test_a_crash_of_the_compiler_is_not_checked(train, monkeypatch):

@@ -5,6 +5,7 @@ from kitlib.runs import selfcheck
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_the_check_passes_on_two_replicas_and_reports_a_fault_without_secrets(simulate, monkeypatch, capsys):
     simulate(2)
     monkeypatch.setitem(selfcheck._CHIPS, "cpu", selfcheck.TARGETS["v5e-1"])

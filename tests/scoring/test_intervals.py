@@ -8,7 +8,7 @@ from kitlib.scoring.intervals import fold_scores, interval, resampled_scores
 from kitlib.tasks.formulas import FORMULAS
 from kitlib.tasks.kinds import Binary
 from kitlib.tasks.metrics import score_matrix
-from tests.scoring.fakes import FakeRun
+from tests.members.fakes import FakeRun
 
 
 def test_scores_per_fold_pooled_and_ranked():

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from kitlib import KitError, compare, read_table, write_submission
-from kitlib.data.tables.table import label_matrix
-from kitlib.scoring.pool import line_up, line_up_tests
-from tests.scoring.fakes import FakeRun
+from kitlib.data.tables.table import label_matrix, task_of
+from kitlib.members.pool import line_up, line_up_tests
+from tests.members.fakes import FakeRun
 
 pytestmark = pytest.mark.filterwarnings("error::kitlib.KitWarning")
 WORDS = [("0", "1"), ("0.0", "1.0"), ("False", "TRUE"), ("no", "Yes"), ("benign", "Malignant")]
@@ -46,7 +46,7 @@ def test_any_layout_header_and_spelling_reads_the_same(seed, tmp_path):
     pool = line_up({"run": run, "files": files}, None)
     assert np.array_equal(*pool.predictions) and not pool.other_folds
     assert pool.members[1].table.task == task  # So its labels were read, and found equal to the run's.
-    assert np.array_equal(*line_up_tests(pool).values())
+    assert np.array_equal(*line_up_tests(pool.members, task_of(pool.table)).values())
     alone = line_up([files[0]], None, "rmse" if task == "regression" else "auc")
     assert alone.score(alone.predictions[0]) == pytest.approx(pool.score(pool.predictions[0]))
 
@@ -67,7 +67,8 @@ def test_further_columns_are_passed_over():
     rows = pd.DataFrame({"note": "x", "name": list("abcd"), "target": [0, 1] * 2, "pred": 0.5})
     test = pd.DataFrame({"age": [30.5, 41.0], "target": [0.25, 0.75], "name": ["t", "u"]})
     for file in (test, test.drop(columns="age").rename(columns={"target": "risk"}).assign(note="x")):
-        (found,) = line_up_tests(line_up([(rows, file)], None)).values()
+        pool = line_up([(rows, file)], None)
+        (found,) = line_up_tests(pool.members, task_of(pool.table)).values()
         assert found["pred"].to_dict() == {"t": 0.25, "u": 0.75}
     with pytest.raises(KitError, match="Any of age, risk may hold"):
         line_up([(rows, test.rename(columns={"target": "risk"}))], None)

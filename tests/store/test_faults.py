@@ -132,6 +132,7 @@ def test_the_history_file_holds_no_text_that_could_run_as_a_formula(fit, noisy):
     }
 
 
+@pytest.mark.usefixtures("no_shared_cache")
 def test_runs_of_a_folder_share_compiled_steps_and_a_cut_one_is_replaced(fit, noisy, tmp_path, monkeypatch):
     import jax
 

@@ -187,6 +187,8 @@ def test_a_full_disk_is_explained_and_the_earlier_state_survives(go, clock, unbr
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_shared_cache")
+@pytest.mark.program
 def test_ten_kills_change_no_byte_and_a_resumed_run_does_not_compile_again(tmp_path):
     records = painted(rows(64), tmp_path, noise=60)
     lines = python("-m", "tests.store.killed_run", folder_of(records), tmp_path).splitlines()

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.stats import spearmanr
 from sklearn import metrics as sk
 
 from kitlib import KitError, KitWarning, Metric, score
@@ -42,6 +43,8 @@ def expected(metric, task, y, pred, chosen):
         "average_precision": sk.average_precision_score,
     }
     by_column |= {"rmse": sk.root_mean_squared_error, "mae": sk.mean_absolute_error, "r2": sk.r2_score}
+    by_column["spearman"] = lambda y, pred: spearmanr(y, pred).statistic
+    by_column["rmsle"] = lambda y, pred: sk.root_mean_squared_log_error(y, pred.clip(0))
     if metric in ("log_loss", "kl") and task == "multiclass":
         return sk.log_loss(y, pred)
     if metric in (by_column := by_column | {"log_loss": sk.log_loss, "kl": sk.log_loss}):
@@ -58,6 +61,7 @@ def expected(metric, task, y, pred, chosen):
         "f2": lambda: sk.fbeta_score(
             y, chosen, beta=2, average="binary" if y.ndim == 1 else "samples", zero_division=1
         ),
+        "mcc": lambda: sk.matthews_corrcoef(y, chosen),
         "qwk": lambda: sk.cohen_kappa_score(y, chosen, weights="quadratic"),
     }[metric]()
 
@@ -109,7 +113,7 @@ def test_auc_stands_for_the_tasks_default_and_an_unsuitable_metric_is_refused():
         ("qwk", True),
     ]
     with pytest.raises(
-        KitError, match=r"'rmse' does not suit a target that is binary.*'pf1'.*task='regression'"
+        KitError, match=r".rmse. does not suit a target that is binary.*'pf1'.*task=.regression"
     ):
         metric_for("rmse", Binary(("0", "1")))
 

@@ -31,7 +31,8 @@ class ByRow:
         """A function of this image alone."""
         if (function := self._function) is None or not self._rows:
             return function
-        row, name = pd.Series(self._rows[id], self._columns, object), function_name(function)
+        row = pd.Series(self._rows[id], self._columns, object)
+        name = function_name(function)
 
         def with_row(image: Image.Image) -> Image.Image:
             try:

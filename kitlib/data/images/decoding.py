@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
 from kitlib._arguments import check_choice, real_number, whole_number
 from kitlib._errors import KitError
@@ -26,6 +26,7 @@ _FORM = (
 )
 # A reduced decode may fall this far short of the size wanted: 4000 px at 1/8 scale are 500, which do for 512.
 _ENOUGH = 0.97
+_ON_ITS_SIDE = (5, 6, 7, 8)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -119,7 +120,7 @@ class Preprocessing:
 
     def signature(self) -> dict[str, object]:
         """Equal only where stored records can be kept. Fields that formats 1 and 2 lack count once set."""
-        later = {one.name for one in fields(self)[6:] if getattr(self, one.name) == one.default}
+        later = {field.name for field in fields(self)[6:] if getattr(self, field.name) == field.default}
         known = {name: value for name, value in asdict(self).items() if name not in later}
         if self.preprocess:
             unseen = "/?" in self.preprocess
@@ -139,6 +140,31 @@ def _checked_range(ends: object) -> Range:
     return plain_range(*numbers)
 
 
+class ImageFile:
+    """A file's bytes, which are decoded once however many preparations are made of them.
+
+    A JPEG is decoded at the reduced scale that a preparation asks for, and so once for each such scale.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._pictures: dict[Reading, Picture] = {}
+        self._jpegs: dict[tuple[int, int], Image.Image] = {}  # By their decoded size.
+
+    def open(self, reading: Reading) -> Picture:
+        """A JPEG comes unloaded, so that its scale can still be chosen."""
+        picture = self._pictures.get(reading) or open_picture(self.data, reading)
+        if not isinstance(picture.image, JpegImagePlugin.JpegImageFile):
+            self._pictures[reading] = picture
+        return picture
+
+    def loaded(self, image: Image.Image) -> Image.Image:
+        if isinstance(image, JpegImagePlugin.JpegImageFile):
+            image = self._jpegs.setdefault(image.size, image)
+        image.load()
+        return image
+
+
 def decode_image(data: bytes) -> Image.Image:
     """The picture as upright 8-bit RGB, to look at by itself. The format is told by the content."""
     with _explaining_decode_errors():
@@ -147,6 +173,17 @@ def decode_image(data: bytes) -> Image.Image:
         except UnknownScale as error:
             low, high = error.span[:2]
             return _whole(open_picture(data, Reading(value_range=(low, high if high > low else low + 1))))
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """The picture's (width, height). A JPEG is not decoded for it."""
+    with _explaining_decode_errors():
+        try:
+            picture = open_picture(data, Reading())
+        except UnknownScale:
+            return decode_image(data).size
+    width, height = picture.image.size
+    return (height, width) if picture.orientation in _ON_ITS_SIDE else (width, height)
 
 
 def scale_of(data: bytes, stored: Preprocessing) -> Span | bool:
@@ -170,16 +207,19 @@ def decodes_differently(data: bytes) -> bool:
 
 
 def resize_image(
-    data: bytes, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
+    data: bytes | ImageFile, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
 ) -> Image.Image:
     """The upright picture in its stored shape. If `strict`, it is never scaled from its own values."""
+    file = data if isinstance(data, ImageFile) else ImageFile(data)
     with _explaining_decode_errors():
-        picture = open_picture(data, stored.reading(strict))
+        picture = file.open(stored.reading(strict))
         if preprocess is not None:
-            picture = Picture(_preprocessed(_whole(picture, stored.decoder), preprocess))
+            whole = _whole(picture._replace(image=file.loaded(picture.image)), stored.decoder)
+            # The user's function may change the image in place, and other preparations share it.
+            picture = Picture(_preprocessed(whole.copy(), preprocess))
         height, width = stored.shape
-        on_its_side = picture.orientation in (5, 6, 7, 8)
-        small = _fitted(picture.image, (height, width) if on_its_side else (width, height), stored)
+        on_its_side = picture.orientation in _ON_ITS_SIDE
+        small = _fitted(file, picture.image, (height, width) if on_its_side else (width, height), stored)
         small = _upright(small, picture.orientation)
     if small.size == (width, height):
         return small
@@ -189,7 +229,7 @@ def resize_image(
 
 
 def encode_image(
-    data: bytes, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
+    data: bytes | ImageFile, stored: Preprocessing, preprocess: Preprocess | None = None, strict: bool = False
 ) -> bytes:
     """Exactly the JPEG or PNG that `write_records` stores for this image file."""
     image = resize_image(data, stored, preprocess, strict)
@@ -202,9 +242,10 @@ def encode_image(
     return encoded.getvalue()
 
 
-def _fitted(image: Image.Image, new: tuple[int, int], stored: Preprocessing) -> Image.Image:
+def _fitted(file: ImageFile, image: Image.Image, new: tuple[int, int], stored: Preprocessing) -> Image.Image:
     fit = stored.fit
-    width, height = kept = image.size
+    width, height = image.size
+    kept = image.size
     wider = width * new[1] >= height * new[0]
     if fit == "crop" and wider:
         kept = (max(1, round(height * new[0] / new[1])), height)
@@ -217,9 +258,10 @@ def _fitted(image: Image.Image, new: tuple[int, int], stored: Preprocessing) -> 
     # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. Other formats ignore this.
     least = (math.ceil(_ENOUGH * width * new[0] / kept[0]), math.ceil(_ENOUGH * height * new[1] / kept[1]))
     draft = image.draft(None, least)
-    image.load()
+    image = file.loaded(image)
     scale = draft[1][2] / width if draft else 1
-    left, top = (width - kept[0]) // 2, (height - kept[1]) // 2
+    left = (width - kept[0]) // 2
+    top = (height - kept[1]) // 2
     box = (left * scale, top * scale, (left + kept[0]) * scale, (top + kept[1]) * scale)
     return to_rgb(image, stored.decoder).resize(new, Image.Resampling.BICUBIC, box)
 

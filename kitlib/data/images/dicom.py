@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from kitlib._errors import KitError
+from kitlib._errors import KitError, MissingPackage, setting
 from kitlib._optional import require
 from kitlib.data import limits
 from kitlib.data.images.levels import (
@@ -43,7 +43,8 @@ def open_dicom(data: bytes, reading: Reading) -> Picture:
     if "Rows" not in dicom:
         raise KitError("a DICOM file without a picture")
     check_pixels(dicom.Columns, dicom.Rows)
-    frames, model = int(dicom.get("NumberOfFrames") or 1), dicom.PhotometricInterpretation
+    frames = int(dicom.get("NumberOfFrames") or 1)
+    model = dicom.PhotometricInterpretation
     grey = dicom.SamplesPerPixel == 1 and model != "PALETTE COLOR"
     if frames * dicom.Rows * dicom.Columns * dicom.BitsAllocated // 8 > limits.MAX_ARRAY_BYTES:
         raise KitError(f"unpacks to over the limit of {limits.MAX_ARRAY_BYTES:,} bytes")
@@ -54,7 +55,9 @@ def open_dicom(data: bytes, reading: Reading) -> Picture:
     pixels = _stored_values(dicom, pydicom)
     if frames > 1:
         if not grey and len(reading.bands or ()) == 3:
-            raise KitError("a DICOM file of several frames in colour: choose one, as in bands=(0,)")
+            raise KitError(
+                f"a DICOM file of several frames in colour: choose one, as in {setting('bands', (0,))}"
+            )
         numbers = chosen_bands(np.arange(frames).reshape(1, 1, -1), reading.bands, "frames")[0, 0]
         pixels = np.moveaxis(pixels[numbers], 0, 2) if numbers.ndim else pixels[numbers]
     elif reading.bands:
@@ -70,6 +73,24 @@ def open_dicom(data: bytes, reading: Reading) -> Picture:
     return _grey(pixels, dicom, pydicom, reading) if grey else from_array(pixels, reading, dicom.BitsStored)
 
 
+def dicom_packages(data: bytes) -> list[str]:
+    """Those that decode this file, beside pydicom and Pillow."""
+    pydicom = require("pydicom", "Reading DICOM")
+    uid = pydicom.uid
+    dicom = pydicom.dcmread(io.BytesIO(data.removeprefix(b"DICM")), force=True, stop_before_pixels=True)
+    syntax = dicom.file_meta.get("TransferSyntaxUID")
+    if syntax in uid.JPEG2000TransferSyntaxes:
+        return ["pylibjpeg", "pylibjpeg-openjpeg"]
+    if syntax in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes) and not _suits_pillow(dicom, uid):
+        return ["pylibjpeg", "pylibjpeg-libjpeg"]
+    return []
+
+
+def _suits_pillow(dicom: Any, uid: Any) -> bool:
+    syntax = dicom.file_meta.TransferSyntaxUID
+    return bool(syntax == uid.JPEGBaseline8Bit or (syntax == uid.JPEGExtended12Bit and dicom.BitsStored == 8))
+
+
 def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
     uid = pydicom.uid
     if not dicom.file_meta.get("TransferSyntaxUID"):
@@ -77,7 +98,7 @@ def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
         dicom.file_meta.TransferSyntaxUID = implied
     syntax = dicom.file_meta.TransferSyntaxUID
     # Pillow where it can, since it is quicker, and so that installing a decoder changes no pixel.
-    pillow = syntax == uid.JPEGBaseline8Bit or (syntax == uid.JPEGExtended12Bit and dicom.BitsStored == 8)
+    pillow = _suits_pillow(dicom, uid)
     try:
         plugins = pydicom.pixels.get_decoder(syntax).available_plugins
     except NotImplementedError:
@@ -89,13 +110,14 @@ def _stored_values(dicom: Any, pydicom: Any) -> np.ndarray:
         if pillow or syntax == uid.RLELossless or not syntax.is_compressed or "pylibjpeg" in plugins:
             raise
         decoder = "pylibjpeg-openjpeg" if jpeg_2000 else "pylibjpeg-libjpeg (which is under the GPL)"
-        raise KitError(
+        raise MissingPackage(
             f"this DICOM's compression needs a decoder. Install it with: pip install pylibjpeg {decoder}"
         ) from error
 
 
 def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, reading: Reading) -> Picture:
-    tools, moved = pydicom.pixels, _tidy(dicom)
+    tools = pydicom.pixels
+    moved = _tidy(dicom)
     low, high = pixels.min().item(), pixels.max().item()
     # The chain runs once for each stored value, and not for each of a mammogram's 20 million pixels.
     by_table = pixels.dtype.kind in "iu" and pixels.itemsize <= 2
@@ -108,7 +130,8 @@ def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, reading: Reading) -> Pic
 
     if reading.value_range and ((reading.overrides and deep) or not own_scale):
         black, white = reading.value_range
-        shown, corrected = (values.astype("float64") - black) / (white - black), True
+        shown = (values.astype("float64") - black) / (white - black)
+        corrected = True
     elif reading.strict and not own_scale:
         values = tools.apply_modality_lut(pixels, dicom)
         raise UnknownScale(values, whole=by_table and np.array_equal(values, pixels))
@@ -125,9 +148,11 @@ def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, reading: Reading) -> Pic
     elif "VOILUTSequence" in whites:
         first = dicom.VOILUTSequence[0].LUTDescriptor[1]
         inputs = np.rint(values).astype("int64").clip(first, first + 2**16 - 1)
-        shown, corrected = tools.apply_voi(inputs, dicom) / whites["VOILUTSequence"], True
+        shown = tools.apply_voi(inputs, dicom) / whites["VOILUTSequence"]
+        corrected = True
     elif "ModalityLUTSequence" in whites:
-        shown, corrected = values / whites["ModalityLUTSequence"], True
+        shown = values / whites["ModalityLUTSequence"]
+        corrected = True
     else:
         if pixels.dtype.kind == "u" or (reading.bits and reading.decoder >= 3):
             black, white = black_and_white(pixels, reading._replace(overrides=False), dicom.BitsStored)
@@ -136,16 +161,19 @@ def _grey(pixels: np.ndarray, dicom: Any, pydicom: Any, reading: Reading) -> Pic
         shown = (levels.astype("float64") - black) / ((white - black) or 1)
         falls = dicom.get("RescaleSlope", 1) < 0
         dark = pixels.dtype.kind == "u" and dicom.BitsStored == 16 and high > 0 and white < 2**16 - 1
-        shown, corrected = 1 - shown if falls else shown, falls or dark
+        shown = 1 - shown if falls else shown
+        corrected = falls or dark
 
     inverse = dicom.PhotometricInterpretation == "MONOCHROME1"
     if dicom.get("PresentationLUTSequence"):
         entries, _, depth = dicom.PresentationLUTSequence[0].LUTDescriptor
         # On a ramp, since pydicom would stretch the picture to the table's ends.
         curve = tools.apply_presentation_lut(np.arange(entries or 2**16), dicom) / (2**depth - 1)
-        shown, corrected = curve[np.rint(shown.clip(0, 1) * (len(curve) - 1)).astype("int64")], True
+        shown = curve[np.rint(shown.clip(0, 1) * (len(curve) - 1)).astype("int64")]
+        corrected = True
     elif inverse or dicom.get("PresentationLUTShape") == "INVERSE":  # Both together name one inversion.
-        shown, corrected = 1 - shown, corrected or not inverse
+        shown = 1 - shown
+        corrected = corrected or not inverse
     grey = np.rint(255 * shown.clip(0, 1)).astype("uint8")
     if by_table:
         grey = grey[np.subtract(pixels, low, dtype="int32")]

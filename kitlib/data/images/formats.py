@@ -13,15 +13,28 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from kitlib._errors import KitError
 from kitlib._optional import require
 from kitlib.data import limits
-from kitlib.data.images.dicom import is_dicom, open_dicom
-from kitlib.data.images.levels import Picture, Reading, check_pixels, chosen_bands, from_array, to_8_bits
+from kitlib.data.images.dicom import dicom_packages, is_dicom, open_dicom
+from kitlib.data.images.levels import (
+    Picture,
+    Reading,
+    check_pixels,
+    choose_bands,
+    chosen_bands,
+    from_array,
+    to_8_bits,
+)
 
 _TAGS = ExifTags.Base
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_NOTES = (b"iCCP", b"zTXt", b"iTXt", b"tEXt", b"eXIf")
 _ALPHA = ((1,), (2,))  # What a TIFF's ExtraSamples holds where its last band is transparency.
-_GROUNDS, _LIKE_THE_GROUND, _MOST_HIDDEN = (0, 255, 128), 48, 0.2
+_IN_PLANES = 2  # A TIFF's PlanarConfiguration.
+_UNCOMPRESSED = 1  # A TIFF's Compression.
+_WITHOUT_CODECS = (_UNCOMPRESSED, 8, 32946, 32773, 34925)  # Also Deflate, PackBits and LZMA.
+_GROUNDS = (0, 255, 128)
+_LIKE_THE_GROUND = 48  # Levels of grey.
+_MOST_HIDDEN = 0.2  # Of what is drawn.
 
 
 def open_picture(data: bytes, reading: Reading) -> Picture:
@@ -48,6 +61,21 @@ def open_picture(data: bytes, reading: Reading) -> Picture:
     return picture
 
 
+def packages_for(data: bytes) -> list[str]:
+    """The decoders that this file needs, beside Pillow, pydicom and tifffile."""
+    if is_dicom(data):
+        return dicom_packages(data)
+    if not data.startswith(_TIFF_STARTS):
+        return []
+    with suppress(UnidentifiedImageError, ValueError):
+        image = Image.open(io.BytesIO(data))
+        if not (_beyond_pillow(image) or _planes_beyond_pillow(image)):
+            return []
+    with require("tifffile", "Reading this TIFF").TiffFile(io.BytesIO(data)) as file:
+        page = file.pages.first
+        return [] if page.compression in _WITHOUT_CODECS and page.predictor in (1, 2) else ["imagecodecs"]
+
+
 def fits_8_bits(value_range: tuple[float, float] | None) -> bool:
     """Any other range is meant for the deeper files of a set."""
     return value_range is not None and value_range[0] >= 0 and 1 < value_range[1] <= 255
@@ -63,6 +91,8 @@ def _by_pillow(data: bytes, reading: Reading) -> Picture:
         raise KitError("PostScript, which only another program can draw: save it as PNG")
     if image.format == "TIFF" and reading.decoder >= 3 and (reading.bands or _beyond_pillow(image)):
         return _by_tifffile(data, reading)
+    if image.format == "TIFF" and reading.decoder >= 4 and _planes_beyond_pillow(image):
+        return _by_tifffile(data, reading)
     if image.format in ("JPEG", "MPO") and not reading.bands:
         image.decodermaxblock = len(data)  # In one call, or threads queue for the GIL every 64 kB.
         picture = Picture(image)
@@ -76,7 +106,8 @@ def _by_pillow(data: bytes, reading: Reading) -> Picture:
 
 def _without_notes(png: bytes) -> bytes:
     """Pillow refuses a whole PNG for a profile or a text that is large or damaged."""
-    chunks, start = [png[:8]], 8
+    chunks = [png[:8]]
+    start = 8
     while start < len(png):
         end = start + 12 + int.from_bytes(png[start : start + 4])
         if png[start + 4 : start + 8] not in _PNG_NOTES:
@@ -144,8 +175,10 @@ def _swapped(mode: str) -> str:
 
 def _beyond_pillow(tiff: Any) -> bool:
     """Whether Pillow would drop bands or pages, take a band for transparency, or misread the numbers."""
-    tags, bands = tiff.tag_v2, tiff.getbands()
-    depth, signed = tags.get(_TAGS.BitsPerSample, (1,))[0], tags.get(_TAGS.SampleFormat, (1,))[0] > 1
+    tags = tiff.tag_v2
+    bands = tiff.getbands()
+    depth = tags.get(_TAGS.BitsPerSample, (1,))[0]
+    signed = tags.get(_TAGS.SampleFormat, (1,))[0] > 1
     in_one_page = re.search(r"images=([2-9]|\d\d)", str(tags.get(_TAGS.ImageDescription)))
     return bool(
         tags.get(_TAGS.SamplesPerPixel, 1) != len(bands)
@@ -156,22 +189,34 @@ def _beyond_pillow(tiff: Any) -> bool:
     )
 
 
+def _planes_beyond_pillow(tiff: Any) -> bool:
+    """Of a plane for each band. Pillow's decompressor keeps only the high byte, and mislays grey's alpha."""
+    tags = tiff.tag_v2
+    if tags.get(_TAGS.PlanarConfiguration) != _IN_PLANES:
+        return False
+    deep = tags.get(_TAGS.BitsPerSample, (1,))[0] > 8
+    compressed = tags.get(_TAGS.Compression, _UNCOMPRESSED) != _UNCOMPRESSED
+    samples = tags.get(_TAGS.SamplesPerPixel, 1)
+    return samples == 2 or (samples > 2 and deep and compressed)
+
+
 def _by_tifffile(data: bytes, reading: Reading) -> Picture:
     tifffile = require("tifffile", "Reading this TIFF")
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
-        alike = [one for one in file.series if one.keyframe.shape == page.shape]  # Others are previews.
+        alike = [part for part in file.series if part.keyframe.shape == page.shape]  # Others are previews.
         check_pixels(page.imagewidth, page.imagelength)
-        if sum(one.nbytes for one in alike) > limits.MAX_ARRAY_BYTES:
+        if sum(part.nbytes for part in alike) > limits.MAX_ARRAY_BYTES:
             raise KitError(f"unpacks to over the limit of {limits.MAX_ARRAY_BYTES:,} bytes")
         if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in (1, 2):
             require("imagecodecs", "This TIFF's compression")
         planes = [
-            np.moveaxis(one.asarray(), [one.axes.index(axis) for axis in "YX"], (0, 1)) for one in alike
+            np.moveaxis(part.asarray(), [part.axes.index(axis) for axis in "YX"], (0, 1)) for part in alike
         ]
-        pixels = np.dstack([one.reshape(*one.shape[:2], -1) for one in planes])
+        pixels = np.dstack([plane.reshape(*plane.shape[:2], -1) for plane in planes])
         pages = pixels.shape[2] // page.samplesperpixel
-        bands, alpha = reading.bands, None
+        bands = reading.bands
+        alpha = None
         if pages > 1 and page.samplesperpixel == 3 and bands and len(bands) == 1:  # One page, in colour.
             chosen_bands(pixels[..., :pages], bands, "pages")
             bands = tuple(range(3 * bands[0], 3 * bands[0] + 3))
@@ -206,7 +251,8 @@ def _channels(image: Any, description: str) -> np.ndarray | None:
     """The pages as colours, where ImageJ or OME says that they are. Smaller pages are only previews."""
     if not image.is_animated:
         return None
-    size, count = image.size, image.n_frames
+    size = image.size
+    count = image.n_frames
     image.seek(1)
     stack = image.size == size
     image.seek(0)
@@ -214,7 +260,7 @@ def _channels(image: Any, description: str) -> np.ndarray | None:
         return None
     are_channels = re.search(rf'channels={count}\b|SizeC="{count}"', description)
     if count > 3 or len(image.getbands()) > 1 or not are_channels:
-        raise KitError(f"has {count} pages: choose one or three for write_records, as in bands=(0,)")
+        raise KitError(f"has {count} pages: {choose_bands()}")
     pages = []
     for number in range(count):
         image.seek(number)
@@ -235,7 +281,8 @@ def _npy(data: bytes, reading: Reading) -> Picture:
 
 def _read_npy(data: bytes) -> np.ndarray:
     """As [height, width, band]."""
-    file, npy = io.BytesIO(data), np.lib.format
+    file = io.BytesIO(data)
+    npy = np.lib.format
     header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = header(file)
     if dtype.kind not in "buif" or 0 in shape or len(shape) not in (2, 3):

@@ -7,13 +7,21 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from kitlib._errors import KitError
+from kitlib._errors import KitError, in_python, setting
 from kitlib.data import limits
 
-DECODER = 3  # Raised whenever a correction gives some file other pixels.
+DECODER = 4  # Raised whenever a correction gives some file other pixels.
 Range = tuple[float, float]
 _SENSOR_BITS = (8, 10, 12, 14, 16)
-_NAME_THE_RANGE = "pass the values that become black and white to write_records, as value_range=(low, high)"
+
+
+def _name_the_range() -> str:
+    where = in_python(" to write_records")
+    return f"pass the values that become black and white{where}, as in {setting('value_range', (0, 4095))}"
+
+
+def choose_bands() -> str:
+    return f"choose one or three{in_python(' for write_records')}, as in {setting('bands', (0,))}"
 
 
 class Reading(NamedTuple):
@@ -45,7 +53,7 @@ class UnknownScale(KitError):
     """A sound file that does not say what is black and white."""
 
     def __init__(self, values: np.ndarray, whole: bool) -> None:
-        super().__init__(f"its pixels have no known white level: {_NAME_THE_RANGE}")
+        super().__init__(f"its pixels have no known white level: {_name_the_range()}")
         distinct = np.unique(values.flat[:: values.size // 4096 | 1]).astype("float64")
         detail = np.ptp(np.quantile(distinct, (0.25, 0.75))) if len(distinct) > 16 else np.nan
         self.span = Span(float(values.min()), float(values.max()), whole, float(detail))
@@ -59,7 +67,8 @@ def common_range(spans: Sequence[Span]) -> Range:
     >>> common_range([Span(-79.6, 0.00001, False, 40)])
     (-80, 0)
     """
-    low, high = min(span.low for span in spans), max(span.high for span in spans)
+    low = min(span.low for span in spans)
+    high = max(span.high for span in spans)
     if low >= 0 and high < 2**16 and all(span.whole for span in spans):
         black, white = 0.0, float(_sensor_white(high))
     elif low >= 0 and (1 / 16 < high <= 1 or 127 < high <= 255):
@@ -74,7 +83,7 @@ def common_range(spans: Sequence[Span]) -> Range:
     if (details and np.median(details) < (white - black) / 255) or (shares and white >= 255):
         raise KitError(
             f"These images hold values from {low:g} to {high:g}, and on that scale many would be one flat "
-            f"grey. Some may mark missing data, or have another unit. Save all alike, or {_NAME_THE_RANGE}."
+            f"grey. Some may mark missing data, or have another unit. Save all alike, or {_name_the_range()}."
         )
     return plain_range(black, white)
 
@@ -94,9 +103,9 @@ def chosen_bands(pixels: np.ndarray, bands: tuple[int, ...] | None, what: str = 
     """One or three of the last axis of [height, width, band]."""
     count = pixels.shape[2]
     if bands is None and (count not in (1, 3) or (what != "bands" and count > 1)):
-        raise KitError(f"has {count} {what}: choose one or three for write_records, as in bands=(0,)")
+        raise KitError(f"has {count} {what}: {choose_bands()}")
     if bands and max(bands) >= count:
-        raise KitError(f"has {count} {what}, numbered from 0, which is too few for {bands=}")
+        raise KitError(f"has {count} {what}, numbered from 0, which is too few for {setting('bands', bands)}")
     pixels = pixels[..., list(bands)] if bands else pixels
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
 
@@ -119,7 +128,9 @@ def black_and_white(pixels: np.ndarray, reading: Reading, stated: int | None = N
         return reading.value_range
     if reading.bits:
         if reading.decoder >= 3 and pixels.min() < 0:
-            raise KitError(f"has negative values, which bits= would make black: {_NAME_THE_RANGE}")
+            raise KitError(
+                f"has negative values, which {in_python('bits=')} would make black: {_name_the_range()}"
+            )
         return 0, 2**reading.bits - 1
     if not reading.strict and unsigned and (depth == 16 or stated):
         return 0, _sensor_white(pixels.max()) if depth == 16 else 2**depth - 1

@@ -29,7 +29,10 @@ class ImageSource:
     """The image files of a table's ids. Thread-safe. A KitError from it is a short reason."""
 
     def __init__(self, path: Path, names: dict[str, str]) -> None:
-        self.path, self._names, self._listing, self._root = path, names, _Listing(), Path()
+        self.path = path
+        self._names = names
+        self._listing = _Listing()
+        self._root = Path()
 
     def read(self, id: str) -> bytes:
         with _explaining_read_errors():
@@ -92,6 +95,21 @@ def open_images(images: Images, table: Table) -> ImageSource:
         paths = dict.fromkeys(local_path("images", part) for part in images)
         sources = [opened.enter_context(_open(path, names, wanted)) for path in paths]
         return _Several(sources, opened.pop_all())
+
+
+def holds_images(path: Path, names: list[str]) -> bool:
+    """Whether most of these names are those of images in this folder, zip or HDF5 file. None is read."""
+
+    def are_most(found: Iterable[object]) -> bool:
+        return 2 * sum(map(bool, found)) > len(names)
+
+    # Listing a large folder is slow, so first look for the files themselves.
+    inside = [name for name in names if not _leaves_source(name)]
+    for suffix in ("", ".jpg", ".png", ".jpeg", ".tif", ".dcm"):
+        if are_most(os.path.isfile(path / f"{name}{suffix}") for name in inside):
+            return True
+    with _open(path, {}, names) as source:
+        return are_most(map(source._listing.matches, names))
 
 
 def _open(path: Path, names: dict[str, str], wanted: list[str]) -> ImageSource:
@@ -216,7 +234,8 @@ class _Several(ImageSource):
 
     def __init__(self, sources: Sequence[ImageSource], opened: ExitStack) -> None:
         super().__init__(Path(os.path.commonpath([source.path.absolute() for source in sources])), {})
-        self._sources, self._opened = sources, opened
+        self._sources = sources
+        self._opened = opened
 
     def read(self, id: str) -> bytes:
         return self._holder(id).read(id)
@@ -230,9 +249,9 @@ class _Several(ImageSource):
         return id
 
     def _holder(self, id: str) -> ImageSource:
-        holders = [one for one in self._sources if one._listing.matches(one._names.get(id, id))]
+        holders = [source for source in self._sources if source._listing.matches(source._names.get(id, id))]
         if len(holders) > 1:
-            raise KitError(f"ambiguous: in {' and in '.join(str(one.path) for one in holders[:3])}")
+            raise KitError(f"ambiguous: in {' and in '.join(str(holder.path) for holder in holders[:3])}")
         return (holders or self._sources)[0]
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,14 +20,16 @@ from kitlib.data.images.levels import DECODER
 from kitlib.data.records.index import Shard, checksum
 
 SHARD_COLUMN = "tfrecord"
-HEADER, FOOTER = 12, 4  # A record is its length and that length's CRC, the data, and the data's CRC.
+# A record is a header (its length and that length's CRC), the data, and a footer (the data's CRC).
+HEADER = 12
+FOOTER = 4
 _EXTENSION = re.compile(r"\.tfrec(ords?)?|\.gz$", re.IGNORECASE)
 _IMAGES = ("image", "image/encoded", "image_raw", "img")
 IDS = ("image_name", "id", "StudyInstanceUID", "image_id", "isic_id", "image/filename", "filename")
 TARGETS = ("target", "class", "label", "image/class/label", "labels")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _BLOCK = 2**16
-_WRITE_ANEW = "Write new records from the images with write_records."
+_WRITE_ANEW = "Write new records from the images."
 
 
 class Scan(NamedTuple):
@@ -49,7 +51,8 @@ def is_compressed(file: Path) -> bool:
 
 def inflate(file: Path, plain: Path) -> None:
     """Copy a compressed file's records into a plain file, since it cannot be read from the middle."""
-    pending, number = bytearray(), 0
+    pending = bytearray()
+    number = 0
     with explaining_write_errors(plain), plain.open("wb") as copy:
         try:
             for block in _inflated(file):
@@ -60,7 +63,8 @@ def inflate(file: Path, plain: Path) -> None:
                         break
                     copy.write(pending[:end])
                     del pending[:end]
-                    check_count(number := number + 1, file)
+                    number += 1
+                    check_count(number, file)
         except zlib.error as error:
             raise _damaged(file, number, str(error)) from error
         copy.write(pending)
@@ -90,15 +94,18 @@ def _damaged(file: Path, number: int, reason: str) -> KitError:
 def _length(header: bytes, file: Path, number: int) -> int:
     if len(header) < HEADER:
         raise _damaged(file, number, "truncated")
-    length, limit = int.from_bytes(header[:8], "little"), limits.MAX_RECORD_BYTES
+    length = int.from_bytes(header[:8], "little")
+    limit = limits.MAX_RECORD_BYTES
     if not 0 < length <= limit:
         raise _damaged(file, number, f"it claims {length:,} bytes, and the limit is {limit:,}")
     return length
 
 
-def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
+def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Mapping[str, Any]]]:
     """Each record's offset, bytes and features. TensorFlow checks the CRCs, once the lengths prove sane."""
-    offsets, end, size = [], 0, plain.stat().st_size
+    offsets = []
+    end = 0
+    size = plain.stat().st_size
     with plain.open("rb", buffering=0) as stream:
         while end < size:
             stream.seek(end)
@@ -122,35 +129,49 @@ def _examples(file: Path, plain: Path) -> Iterator[tuple[int, bytes, Any]]:
         yield offset, record, features
 
 
+def _values_of(features: Mapping[str, Any]) -> dict[str, Any]:
+    """The features that hold a single value, and the labels that hold several."""
+    row = {}
+    for name in sorted(features):
+        kind = features[name].WhichOneof("kind")
+        if not kind:
+            continue
+        values = getattr(features[name], kind).value
+        if len(values) == 1:
+            row[name] = values[0]
+        elif name in TARGETS:
+            row[name] = np.array(values)
+    return row
+
+
 def scan(file: Path, plain: Path, id_feature: str | None) -> Scan:
-    """Index a file by reading all of it."""
-    ids, places, rows, shapes = [], [], [], []
+    """Index a file by reading all of it. `plain` is the file itself, or its uncompressed copy."""
+    ids = []
+    places = []
+    rows = []
+    shapes = []
     for number, (offset, record, features) in enumerate(_examples(file, plain)):
-        row = {}
-        for name in sorted(features):
-            kind = features[name].WhichOneof("kind")
-            if kind and len(values := getattr(features[name], kind).value) == 1:
-                row[name] = values[0]
-            elif kind and name in TARGETS:
-                row[name] = np.array(values)
-        name = next((name for name in _IMAGES if isinstance(row.get(name), bytes)), "")
-        if not name:
+        row = _values_of(features)
+        image_name = next((name for name in _IMAGES if isinstance(row.get(name), bytes)), "")
+        if not image_name:
             raise KitError(
                 f"'{file}', record {number + 1} has no feature 'image' with the bytes of an image file. It "
                 f"has: {some(sorted(features), limit=12)}. {_WRITE_ANEW}"
             )
-        image = row.pop(name)
+        image = row.pop(image_name)
         shapes.append(_shape(image, file, number))
         row = {
             name: value.decode("utf-8", "replace") if isinstance(value, bytes) else value
             for name, value in row.items()
             if not isinstance(value, bytes) or len(value) <= 1024  # Longer ones are masks and the like.
         }
-        name = next((name for name in (id_feature, *IDS) if name in row), None) or "id"
-        ids.append(str(row.setdefault(name, id_by_position(file, number))).strip())
+        id_name = next((name for name in (id_feature, *IDS) if name in row), None) or "id"
+        row.setdefault(id_name, id_by_position(file, number))
+        ids.append(str(row[id_name]).strip())
         places.append((offset + record.find(image), len(image), checksum(image)))
         rows.append(row)
-    # As in train07-2182.tfrec. A lone number, or one padded with zeros, is that of the shard.
+    # A name such as train07-2182.tfrec states its count of records. A lone number, or one that is padded
+    # with zeros, is the number of the shard.
     stated = re.search(r"\d.*(?<!-of)-([1-9]\d*)\.tfrec", file.name)
     if stated and int(stated[1]) != len(ids):
         warn(f"'{file}' holds {len(ids):,} records, not the {int(stated[1]):,} in its name. All are used.")
@@ -163,7 +184,7 @@ def id_by_position(file: Path, number: int) -> str:
 
 
 def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
-    """Refuses now what would stop the training later."""
+    """The image's height and width. An image that would stop the training later is refused now."""
 
     def refusal(problem: str) -> KitError:
         return KitError(f"'{file}', record {number + 1} {problem}. {_WRITE_ANEW}")
@@ -196,7 +217,7 @@ def _shape(data: bytes, file: Path, number: int) -> tuple[int, int]:
 def preprocessing_of(shapes: list[tuple[int, int]]) -> Preprocessing:
     """What makes a file look as these records do in training, which stretches them to the model's size."""
     height, width = np.median(shapes, axis=0).clip(max=limits.MAX_SIZE).astype(int).tolist()
-    square = all(one == other for one, other in shapes)
+    square = all(rows == columns for rows, columns in shapes)
     return Preprocessing((height, width), "crop" if square else "squash", decoder=DECODER, guessed=True)
 
 
@@ -204,4 +225,6 @@ def shard_numbers(files: list[Path]) -> list[int]:
     """The number in each name, as in train07-2182.tfrec; or the files' positions, if numbers repeat."""
     found = [re.match(r"(\D*)(\d+)", file.name) for file in files]
     names = [(match[1], int(match[2])) for match in found if match]
-    return [number for _, number in names] if len(set(names)) == len(files) else list(range(len(files)))
+    if len(set(names)) == len(files):
+        return [number for _, number in names]
+    return list(range(len(files)))

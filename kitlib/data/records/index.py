@@ -15,6 +15,7 @@ from kitlib.data.tables.storing import pack, unpack
 VERSION = 3
 MANIFEST = "manifest.json"
 TABLE = "table.json"
+MASKS = "kitlib-masks"  # The folder of the masks' own records.
 DRAFT = "kitlib-draft"  # A write in progress. Earlier records beside it are untouched.
 UNFINISHED = "kitlib-unfinished"  # While the draft is moved into place, the folder is neither old nor new.
 
@@ -38,7 +39,9 @@ class Shard:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
-        name, ids, size = stored["name"], stored["ids"], stored["bytes"]
+        name = stored["name"]
+        ids = stored["ids"]
+        size = stored["bytes"]
         if Path(name).name != name or not name.endswith(".tfrec"):
             raise ValueError(f"{name!r} is not the name of a shard")
         places = unpack(stored["places"]).reshape(len(ids), 3)
@@ -55,7 +58,9 @@ class RecordIndex:
     shards: list[Shard]
 
     def save(self, path: Path) -> None:
-        shards = [{**vars(one), "count": len(one.ids), "places": pack(one.places)} for one in self.shards]
+        shards = [
+            {**vars(shard), "count": len(shard.ids), "places": pack(shard.places)} for shard in self.shards
+        ]
         count = sum(len(shard.ids) for shard in self.shards)
         content = {"preprocessing": asdict(self.preprocessing), "count": count, "shards": shards}
         write_json(path, "records", VERSION, content)
@@ -63,7 +68,7 @@ class RecordIndex:
     @classmethod
     def load(cls, path: Path) -> "RecordIndex":
         def parse(stored: dict[str, Any]) -> RecordIndex:
-            shards = [Shard.from_json(one) for one in stored["shards"]]
+            shards = [Shard.from_json(shard) for shard in stored["shards"]]
             return cls(Preprocessing(**stored["preprocessing"]), shards)
 
         remedy = "Restore it from a copy, or write the records to a new folder."
@@ -71,7 +76,7 @@ class RecordIndex:
 
 
 def has_manifest(folder: Path) -> bool:
-    """Other programs write files of that name too."""
+    """Whether the folder has the kit's own manifest. Other programs write files of that name too."""
     with suppress(OSError), (folder / MANIFEST).open("rb") as file:
         return b"kitlib.records" in file.read(200) or (folder / TABLE).is_file()
     return False

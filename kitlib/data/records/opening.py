@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kitlib._arguments import check_choice, local_path
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, in_python, setting, some, warn
 from kitlib._files import PathLike
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import preprocess_difference
@@ -53,7 +53,8 @@ def open_records(
     if isinstance(table, str | os.PathLike) and Path(table).suffix == ".json":
         table = load_table(local_path("table", table))
     records = open_any(source, None if table is None else check_table(table))
-    if len(absent := unrecorded_rows(records)):
+    absent = unrecorded_rows(records)
+    if len(absent):
         report = (
             f"{len(absent):,} of {len(absent) + len(records):,} table rows have no record in "
             f"'{Path(records.files[0]).parent}': {some(absent.ids)}."
@@ -62,7 +63,8 @@ def open_records(
         if isinstance(table, Table) and foreign.SHARD_COLUMN in table.frame:
             known |= (absent.frame[foreign.SHARD_COLUMN] == -1).to_numpy()
         if on_missing == "raise" and not known.all():
-            raise KitError(f'{report} Add their records, or pass on_missing="skip" to leave them out.')
+            remedy = "pass " + setting(in_python("on_missing", "on_bad"), "skip")
+            raise KitError(f"{report} Add their records, or {remedy} to leave them out.")
         warn(f"{report} They are left out.")
     return records
 
@@ -80,8 +82,10 @@ def open_any(source: PathLike | Sequence[PathLike], table: Table | None, guess: 
             _refuse_unfinished(folder)
         if table is None:
             _refuse_mixed_sets(files)
-        if all(map(has_manifest, folders)) and (own := _open_own(files, folders, table)) is not None:
-            return own
+        if all(map(has_manifest, folders)):
+            own = _open_own(files, folders, table)
+            if own is not None:
+                return own
         return _open_foreign(files, table, guess)
     except OSError as error:
         remedy = "Check the path and its permissions."
@@ -109,25 +113,32 @@ def _find_files(path: Path) -> list[Path]:
 
 
 def _named_as_shards(files: list[Path]) -> list[Path]:
-    found = ([file for file in files if pattern.fullmatch(file.name)] for pattern in _SHARD_NAMES)
-    return next(filter(None, found), [])
+    for pattern in _SHARD_NAMES:
+        if named := [file for file in files if pattern.fullmatch(file.name)]:
+            return named
+    return []
 
 
 def _refuse_unfinished(folder: Path) -> None:
     drafted = folder.name == DRAFT or ((folder / DRAFT).exists() and not has_manifest(folder))
     if drafted or (folder / UNFINISHED).exists():
         raise KitError(
-            f"The records in '{folder}' are incomplete, because write_records did not finish. "
+            f"The records in '{folder}' are incomplete, because writing them did not finish. "
             "Run it again: it keeps the finished shards."
         )
 
 
 def _refuse_mixed_sets(files: list[Path]) -> None:
-    sets = {match[0]: file for file in files if (match := re.search("train|test|val", file.name.lower()))}
+    sets = {}  # A file of each set, by the word in its name.
+    for file in files:
+        if match := re.search("train|test|val", file.name.lower()):
+            sets[match[0]] = file
     if len(sets) > 1:
-        name = max(sets)
-        start = sets[name].name.lower().index(name)
-        pattern = f"{glob.escape(str(sets[name].parent))}/*{sets[name].name[start : start + len(name)]}*"
+        word = max(sets)
+        example = sets[word]
+        start = example.name.lower().index(word)
+        spelling = example.name[start : start + len(word)]
+        pattern = f"{glob.escape(str(example.parent))}/*{spelling}*"
         raise KitError(
             f"These files mix different sets: {some(file.name for file in sets.values())}. Choose one with a "
             f"pattern such as '{pattern}', or pass the `table` of the rows that you want."
@@ -135,7 +146,7 @@ def _refuse_mixed_sets(files: list[Path]) -> None:
 
 
 def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Records | None:
-    """None where a file is not in its folder's manifest."""
+    """Open the kit's own records. Gives None if any file is not listed in its folder's manifest."""
     manifests = {folder: RecordIndex.load(folder / MANIFEST) for folder in folders}
     listed = {folder / shard.name: shard for folder in folders for shard in manifests[folder].shards}
     if not all(file in listed for file in files):
@@ -145,11 +156,13 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
         size = file.stat().st_size if file.is_file() else None
         if size != shard.bytes:
             state = "is missing" if size is None else f"has {size:,} of its {shard.bytes:,} bytes"
-            raise KitError(f"'{file}' {state}. Copy it again, or run write_records again to restore it.")
+            raise KitError(
+                f"'{file}' {state}. Copy it again, or {in_python('run write_records', 'write it')} again."
+            )
     oldest = min(manifest.preprocessing.decoder for manifest in manifests.values())
     first, *others = (replace(manifest.preprocessing, decoder=oldest) for manifest in manifests.values())
-    settings = {replace(one, preprocess=None) for one in (first, *others)}
-    edited = any(preprocess_difference(first.preprocess, one.preprocess) for one in others)
+    settings = {replace(preprocessing, preprocess=None) for preprocessing in (first, *others)}
+    edited = any(preprocess_difference(first.preprocess, other.preprocess) for other in others)
     if len(folders) > 1 and (table is None or len(settings) > 1 or edited):
         raise KitError(
             f"To open {some(folders)} as one set, they need the same settings, and a `table` of all "
@@ -165,15 +178,22 @@ def _open_own(files: list[Path], folders: list[Path], table: Table | None) -> Re
 
 
 def _open_foreign(files: list[Path], table: Table | None, guess: bool) -> Records:
-    scratch, shards, plain, rows, shapes = Scratch(), {}, [], [], []
+    scratch = Scratch()
+    shards = {}
+    plain_files: list[Path] = []
+    rows = []
+    shapes = []
+    id_feature = None if table is None else table.id
     for file, number in zip(files, foreign.shard_numbers(files), strict=True):
-        plain.append(file)
+        plain = file
         if foreign.is_compressed(file):
-            plain[-1] = scratch.path / f"{len(plain)}.tfrec"
-            foreign.inflate(file, plain[-1])
-        shards[file], features, sizes = foreign.scan(file, plain[-1], None if table is None else table.id)
-        rows += [{**row, foreign.SHARD_COLUMN: number} for row in features]
-        shapes += sizes
+            plain = scratch.path / f"{len(plain_files) + 1}.tfrec"
+            foreign.inflate(file, plain)
+        plain_files.append(plain)
+        scanned = foreign.scan(file, plain, id_feature)
+        shards[file] = scanned.shard
+        rows += [{**row, foreign.SHARD_COLUMN: number} for row in scanned.rows]
+        shapes += scanned.shapes
         foreign.check_count(len(rows), file)
     where = some(f"'{file}'" for file in files)
     if not rows:
@@ -187,16 +207,21 @@ def _open_foreign(files: list[Path], table: Table | None, guess: bool) -> Record
         places = index.get_indexer(bare_ids(table.ids))
         numbers = np.array([row[foreign.SHARD_COLUMN] for row in rows])[places]
         table = replace(table, frame=table.frame.assign(**{foreign.SHARD_COLUMN: numbers}))
-    return Records(table, shards, foreign.preprocessing_of(shapes), plain=plain, scratch=scratch)
+    return Records(table, shards, foreign.preprocessing_of(shapes), plain=plain_files, scratch=scratch)
 
 
 def _number_reused_file_names(shards: dict[Path, Shard], rows: list[dict[str, Any]]) -> None:
-    """Where each class numbers its files from 0.jpg, a file's name is no id. Repeats stay an error."""
+    """Give the records ids by position, where different images share a file name.
+
+    That happens where each class numbers its files from 0.jpg. A repeat of the same image stays an error.
+    """
     ids = [id for shard in shards.values() for id in shard.ids]
     checksums = np.concatenate([shard.places[:, 2] for shard in shards.values()]).tolist()
     by_name = not any(name in rows[0] for name in foreign.IDS if "filename" not in name)
-    if by_name and len(set(ids)) < len(ids) and len(set(zip(ids, checksums, strict=True))) > len(set(ids)):
+    distinct_ids = len(set(ids))
+    if by_name and distinct_ids < len(ids) and distinct_ids < len(set(zip(ids, checksums, strict=True))):
         for file, shard in shards.items():
             shard.ids = [foreign.id_by_position(file, number) for number in range(len(shard.ids))]
-        for row, id in zip(rows, (id for shard in shards.values() for id in shard.ids), strict=True):
+        new_ids = [id for shard in shards.values() for id in shard.ids]
+        for row, id in zip(rows, new_ids, strict=True):
             row["id"] = id

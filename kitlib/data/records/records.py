@@ -14,11 +14,11 @@ import pandas as pd
 
 from kitlib._arguments import check_type
 from kitlib._display import Report
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError, setting, some
 from kitlib.data.ids import bare_ids
 from kitlib.data.images.decoding import Preprocessing, decode_image, preprocess_difference
 from kitlib.data.records.foreign import preprocessing_of
-from kitlib.data.records.index import Shard
+from kitlib.data.records.index import MANIFEST, MASKS, UNFINISHED, RecordIndex, Shard
 from kitlib.data.tables.table import Table, check_table, take
 
 
@@ -33,7 +33,7 @@ class Scratch:
 
 
 class StoredImages:
-    """The encoded image of each row of some records: what the rest of the kit reads them through."""
+    """The encoded image of each row of some records. The rest of the kit reads images through this."""
 
     def __init__(
         self,
@@ -43,12 +43,17 @@ class StoredImages:
         preprocessing: Preprocessing | None,
         plain: Sequence[Path],
     ) -> None:
-        self.ids, self.files = ids, list(shards)
+        self.ids = ids
+        self.files = list(shards)
         self._plain = [str(file.absolute()) for file in plain or self.files]
-        self._shards = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards.values()])[found]
+        counts = [len(shard.ids) for shard in shards.values()]
+        self._shards = np.repeat(np.arange(len(shards)), counts)[found]
         places = np.concatenate([shard.places for shard in shards.values()])[found]
         self._offsets, self.sizes, self.checksums = places.T.copy()
-        self.preprocessing = preprocessing or preprocessing_of([decode_image(self.read([0])[0]).size[::-1]])
+        if preprocessing is None:
+            width, height = decode_image(self.read([0])[0]).size
+            preprocessing = preprocessing_of([(height, width)])
+        self.preprocessing: Preprocessing = preprocessing
 
     def file_of(self, row: int) -> Path:
         return self.files[self._shards[row]]
@@ -83,6 +88,34 @@ class StoredImages:
         return images
 
 
+class StoredMasks:
+    """The encoded masks beside some records. `checksums` has 0 for each row that has no mask."""
+
+    def __init__(self, images: StoredImages) -> None:
+        shards: dict[Path, Shard] = {}
+        for folder in dict.fromkeys(file.parent / MASKS for file in images.files):
+            if not (folder / MANIFEST).is_file():
+                continue
+            index = RecordIndex.load(folder / MANIFEST)
+            cuts = {(stored.size, stored.fit) for stored in (index.preprocessing, images.preprocessing)}
+            if len(cuts) > 1 or (folder / UNFINISHED).exists():
+                raise KitError(f"The masks in '{folder}' are unfinished. Write the records again.")
+            shards |= {folder / shard.name: shard for shard in index.shards if shard.ids}
+        self.checksums = np.zeros(len(images.ids), np.uint64)
+        if not shards:
+            return
+        found = record_ids(shards).get_indexer(bare_ids(images.ids))
+        self._places = np.cumsum(found >= 0) - 1
+        self._stored = StoredImages(
+            images.ids[found >= 0], shards, found[found >= 0], index.preprocessing, ()
+        )
+        self.checksums[found >= 0] = self._stored.checksums
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        """Of rows that have a mask."""
+        return self._stored.read(self._places[rows])
+
+
 class Records(Report):
     """Images in TFRecord files, in the order of their table. Made by `write_records` and `open_records`.
 
@@ -101,11 +134,13 @@ class Records(Report):
         scratch: Scratch | None = None,
     ) -> None:
         found = _positions(table, shards)
-        self._table, self._unrecorded = take(table, found >= 0), take(table, found < 0)
+        self._table = take(table, found >= 0)
+        self._unrecorded = take(table, found < 0)
         self._ids = self._table.ids.copy()
         self._ids.flags.writeable = False
         self._images = StoredImages(self._ids, shards, found[found >= 0], preprocessing, plain)
-        self._skipped, self._scratch = skipped or {}, scratch
+        self._skipped = skipped or {}
+        self._scratch = scratch  # Keeps the uncompressed copies on disk for as long as these records live.
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -136,6 +171,10 @@ class Records(Report):
         """The ids that `on_bad="skip"` left out, each with its reason."""
         return dict(self._skipped)
 
+    @cached_property
+    def _masks(self) -> StoredMasks:
+        return StoredMasks(self._images)
+
     def _sections(self) -> list[str | pd.DataFrame]:
         size = " × ".join(map(str, np.ravel(self._images.preprocessing.size)))
         files = self._images.files
@@ -143,6 +182,8 @@ class Records(Report):
             f"Records of {len(self):,} images at {size} px, {self._images.sizes.sum() / 1e6:,.1f} MB, "
             f"in {len(files)} {'file' if len(files) == 1 else 'files'} under '{files[0].parent}'"
         )
+        if masks := np.count_nonzero(self._masks.checksums):
+            title += f", with {masks:,} masks"
         skipped = [f"Left out as unreadable: {some(self._skipped)}"] if self._skipped else []
         return [title, *skipped, *self._table._sections()]
 
@@ -153,6 +194,10 @@ def table_of_source(source: object) -> Table:
 
 def stored_images(records: Records) -> StoredImages:
     return records._images
+
+
+def stored_masks(records: Records) -> StoredMasks:
+    return records._masks
 
 
 def unrecorded_rows(records: Records) -> Table:
@@ -168,17 +213,21 @@ def check_records(records: object, name: str = "records") -> Records:
 def check_records_suit(
     records: Records, trained_on: Preprocessing, which: str, *, scored: bool = True
 ) -> None:
-    """Refuse pictures that were prepared unlike the training records. Unless `scored`, any fit will do."""
+    """Refuse pictures that were prepared unlike the training records.
+
+    Pictures that are not `scored` only need to have had the same `preprocess` function.
+    """
     own = stored_images(records).preprocessing
     if difference := preprocess_difference(trained_on.preprocess, own.preprocess):
         raise KitError(f"{which} have {difference} Write both with the same function.")
     if not scored or own.guessed or trained_on.guessed:
         return
-    free = {"size", "quality", "preprocess", "decoder", "value_range", "ranged"}
+    may_differ = {"size", "quality", "preprocess", "decoder", "value_range", "ranged"}
     if own.fit != "squash" and not np.isclose(np.divide(*own.shape), np.divide(*trained_on.shape), rtol=0.02):
-        free.remove("size")  # Another shape shows another part of each picture.
+        may_differ.remove("size")  # Another shape shows another part of each picture.
     for name, value in vars(own).items():
-        if name not in free and value != (wanted := getattr(trained_on, name)):
+        wanted = getattr(trained_on, name)
+        if name not in may_differ and value != wanted:
             raise KitError(
                 f"{which} were written with {name}={value!r}, and the training records with {wanted!r}, so "
                 f"the models would be shown another kind of picture. Write them with {name}={wanted!r}."
@@ -221,6 +270,6 @@ def _positions(table: Table, shards: dict[Path, Shard]) -> np.ndarray:
     if (found < 0).all():
         raise KitError(
             f"No id of the table ({some(table.ids, 2)}) has a record in '{folder}' ({some(index, 2)}). "
-            "Check that the table and its `id` column belong to these records."
+            f"Check that the table and its {setting('id')} column belong to these records."
         )
     return found

@@ -17,7 +17,8 @@ _GROUPED = {
     ",": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?"),
 }
 _UNIT = re.compile(r"( [^\W\d]{1,5}| ?%)$")
-_SAMPLE, _MOST_CODES = 200, 10
+_SAMPLE = 200
+_MOST_CODES = 10  # So few different numbers in a column of text may well be codes of categories.
 # What a spreadsheet's last rows are called.
 SUMMARY = re.compile(
     r"((grand |sub)?tota(l|ls|le|al)|sum|summe|gesamt\w*|somme|suma|average|mean|count|итого|合计|合計)\W*",
@@ -69,7 +70,8 @@ def decimal_marks(column: pd.Series) -> str | None:
 
 
 def _fits(text: str, mark: str) -> bool:
-    simple = _NUMBER.fullmatch(text) and {",": ".", ".": ","}[mark] not in text
+    other_mark = "." if mark == "," else ","
+    simple = _NUMBER.fullmatch(text) and other_mark not in text
     return bool(simple or _GROUPED[mark].fullmatch(text))
 
 
@@ -79,8 +81,8 @@ def as_values(column: pd.Series, where: str, decimal: str | None = None) -> pd.S
     `decimal` is the file's decimal mark, if it is known. It settles a column of cells such as 1,250.
     """
     codes, cells = pd.factorize(column)
-    values = [np.nan if cell in MISSING else cell for cell in (cell_text(c).strip() for c in cells.tolist())]
-    values = [unicodedata.normalize("NFC", value) if isinstance(value, str) else value for value in values]
+    texts = [cell_text(cell).strip() for cell in cells.tolist()]
+    values = [np.nan if text in MISSING else unicodedata.normalize("NFC", text) for text in texts]
     if values != cells.tolist():
         column = pd.Series(np.array([*values, np.nan], dtype=object)[codes], index=column.index)
     sample = column.dropna().iloc[:_SAMPLE]
@@ -88,7 +90,8 @@ def as_values(column: pd.Series, where: str, decimal: str | None = None) -> pd.S
         return column
 
     spellings = {value: plain(value) for value in values if isinstance(value, str)}
-    readings = [reading for mark in ",." if (reading := _read_grouped(spellings, mark)) is not None]
+    attempts = [_read_grouped(spellings, mark) for mark in ",."]
+    readings = [reading for reading in attempts if reading is not None]
     if len(readings) == 2:
         example = next((value for value in spellings if "," in value), None)
         if decimal == "." or (example is None and not decimal):

@@ -1,4 +1,4 @@
-"""The one reader of tables as people save them: CSV in its many dialects, .xlsx and Parquet."""
+"""The one reader of tables as people save them: CSV in its many dialects, .xlsx, Parquet and JSON."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib._arguments import local_path
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError, in_python, some
 from kitlib._files import PathLike
 from kitlib.data import limits
 from kitlib.data.ids import has_image_extension
@@ -24,6 +24,7 @@ from kitlib.data.tables.unpacking import (
     HEADER_WITHIN,
     check_shape,
     decode_text,
+    read_json_rows,
     read_parquet,
     sheets_as_csv,
     unpacked_bytes,
@@ -31,9 +32,12 @@ from kitlib.data.tables.unpacking import (
 
 Names = Sequence[str]
 _Rows = dict[int, str]  # The text of each, by its number.
+HEAD_ROWS = 500
+_HEAD_CHARACTERS = 2**21
 _DELIMITERS = ",;\t|"
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
-_DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[\da-fA-F-]{8,}(\.\w+)?")
+_DIGITS = re.compile(r"\d+")
+_HASH = re.compile(r"[\da-fA-F-]{8,}(\.\w+)?")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(u?id|key|no|index)($|[\W_])|name|image|img|file|path)|I[dD]$|^$")
 # From 3.1, pandas reads every float exactly, and warns about this option.
 _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
@@ -58,34 +62,42 @@ def read_frame(
     return read_numbered(path, text_columns, expect, encoding).reset_index(drop=True)
 
 
-def read_numbered(path: PathLike, text_columns: Names, expect: Names, encoding: str | None) -> pd.DataFrame:
+def read_head(path: PathLike, expect: Names = (), encoding: str | None = None) -> pd.DataFrame:
+    """The first rows of a table file, all as text. It is quick, however long the file is."""
+    return read_numbered(path, (), expect, encoding, head=True).reset_index(drop=True)
+
+
+def read_numbered(
+    path: PathLike, text_columns: Names, expect: Names, encoding: str | None, head: bool = False
+) -> pd.DataFrame:
     """`read_frame`, indexed by the row numbers that an editor or a spreadsheet shows."""
     path = local_path("source", path)
     data = unpacked_bytes(path)
-    if data.startswith(b"PAR1"):
-        frame = read_parquet(data, path)
+    is_parquet = data.startswith(b"PAR1")
+    if is_parquet or ".json" in path.suffixes[-2:]:
+        frame = read_parquet(data, path) if is_parquet else read_json_rows(data, path)
+        if head:
+            return tidy_frame(frame.iloc[:HEAD_ROWS], (), expect).apply(as_text)
         return tidy_frame(frame, text_columns, expect).set_axis(np.arange(1, len(frame) + 1))
     known = {column_key(name) for name in (*text_columns, *expect)}
     workbook = data.startswith(b"PK\x03\x04")
     texts = sheets_as_csv(data, path) if workbook else [decode_text(data, path, encoding)]
     del data
-    sheets = [_lines(text, path) for text in texts]
+    sheets = [_lines(text[:_HEAD_CHARACTERS] if head else text, path) for text in texts]
     del texts
     headers = [(header, lines) for lines in sheets if (header := _find_header(lines, known))]
     if not headers:
         raise KitError(f"'{path}' is empty, or has no header near its top. Check the path, or save it again.")
     header, lines = max(headers, key=lambda found: found[0].hits)
     if (header.hits or not known) and sum(other.hits == header.hits for other, _ in headers) > 1:
-        raise KitError(
-            f"'{path}' has several sheets with these columns. Keep one, or pass "
-            "pandas.read_excel(path, sheet_name=..., dtype=str)."
-        )
+        by_pandas = in_python(", or pass pandas.read_excel(path, sheet_name=..., dtype=str)")
+        raise KitError(f"'{path}' has several sheets with these columns. Keep one{by_pandas}.")
 
     check_shape(path, columns=len(header.names))
-    names = _spelled([" ".join(name.split("\n")) for name in header.names], (*text_columns, *expect))
-    if not known:
-        text_columns = [name for name in names if not _UNNAMED.fullmatch(name)][:1]
-    rows = _body(path, lines, header, names)
+    names = spelled([" ".join(name.split("\n")) for name in header.names], (*text_columns, *expect))
+    if head or not known:
+        text_columns = [name for name in names if not _UNNAMED.fullmatch(name)][: None if head else 1]
+    rows = _body(path, lines, header, names, head)
     _refuse_data_as_header(path, names, rows, header.delimiter, known)
     text = np.flatnonzero(pd.Index(names).isin(text_columns)).tolist()
     _drop_summary(rows, header.delimiter)
@@ -103,7 +115,7 @@ def tidy_frame(frame: pd.DataFrame, text_columns: Sequence[str], expect: Sequenc
     """A copy of a typed frame with the column names and the text columns that `read_frame` gives."""
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
-    names = _spelled([str(name) for name in frame.columns], (*text_columns, *expect))
+    names = spelled([str(name) for name in frame.columns], (*text_columns, *expect))
     frame = _named(frame.reset_index(drop=True).copy(), names, "the table")
     for name in text_columns if text_columns or expect else frame.columns[:1]:
         if name in frame:
@@ -132,7 +144,8 @@ def _first_records(lines: list[str], delimiter: str) -> Iterator[tuple[slice, li
 
 
 def _find_header(lines: list[str], known: set[str]) -> _Header | None:
-    best, found = None, None
+    best_rank = None
+    found = None
     for delimiter in _DELIMITERS:
         if not (rows := list(_first_records(lines, delimiter))):
             continue
@@ -143,8 +156,9 @@ def _find_header(lines: list[str], known: set[str]) -> _Header | None:
             # A title has fewer cells than the rows below it, even when a spreadsheet pads it with delimiters.
             fits = len(fields) >= width - 1 and _filled(fields) >= max(full, min(2, full + 1))
             rank = (hits, fits, width > 1, agree, -place.start, width)
-            if best is None or rank > best:
-                best, found = rank, _Header(hits, delimiter, fields, place)
+            if best_rank is None or rank > best_rank:
+                best_rank = rank
+                found = _Header(hits, delimiter, fields, place)
     return found
 
 
@@ -164,9 +178,10 @@ def _refuse_data_as_header(
     only_the_id = len(names) > 1 and unlike == judged[:1] and not _ID_NAME.search(names[unlike[0]])
     numbered = len(names) > 3 and all(map(str.isdecimal, names[1:])) and len(set(names)) == len(names)
     if set(unlike).isdisjoint(judged) or (only_the_id and not numbered):
+        by_pandas = in_python(", or pass pandas.read_csv(path, names=[...], dtype=str)")
         raise KitError(
             f"'{path}' seems to have no header: its first row ({some(names)}) looks like the rows below it. "
-            "Add a line of column names at the top, or pass pandas.read_csv(path, names=[...], dtype=str)."
+            f"Add a line of column names at the top{by_pandas}."
         )
 
 
@@ -194,9 +209,10 @@ def _filled(fields: list[str]) -> int:
     return sum(1 for field in fields if field.strip())
 
 
-def _spelled(names: list[str], wanted: Sequence[str]) -> list[str]:
+def spelled(names: list[str], wanted: Sequence[str]) -> list[str]:
     names = [name.replace("\ufeff", "").strip() for name in names]
-    present, exact = set(names), set(wanted)
+    present = set(names)
+    exact = set(wanted)
     spelling = {column_key(name): name for name in wanted if name not in present}
     return [name if name in exact else spelling.get(column_key(name), name) for name in names]
 
@@ -214,7 +230,8 @@ def _named(frame: pd.DataFrame, names: list[str], where: str) -> pd.DataFrame:
             raise KitError(f"Two columns of {where} are named {name!r}. Rename or remove one.")
         kept[name] = position
     frame = frame.copy(deep=False) if len(kept) == len(names) else frame.iloc[:, list(kept.values())].copy()
-    frame.columns, frame.attrs = pd.Index(list(kept)), {}
+    frame.columns = pd.Index(list(kept))
+    frame.attrs = {}
     return frame
 
 
@@ -230,9 +247,11 @@ def _count_cells(line: str, delimiter: str) -> int | None:
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Iterator[tuple[int, str]]:
     """The number and the text of each row that is not blank. pandas would pad a short row in silence."""
-    number, blank = start, delimiter + ' \t\n\xa0"\x1a'
+    number = start
+    blank = delimiter + ' \t\n\xa0"\x1a'
     while number < len(lines):
-        row, used = lines[number], 1
+        row = lines[number]
+        used = 1  # Lines of the file.
         if row and _count_cells(row, delimiter) != width:
             if '"' not in row:
                 check_shape(path, columns=row.count(delimiter))
@@ -261,20 +280,26 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) 
                     )
                 raise KitError(
                     f"'{path}', row {number + 1} has a quote that {joined}, although each looks whole. "
-                    "Remove stray quotes. If they are meant, pass pandas.read_csv(path, dtype=str)."
+                    "Remove stray quotes."
+                    + in_python(" If they are meant, pass pandas.read_csv(path, dtype=str).")
                 )
         if row.lstrip(blank):
             yield number + 1, row
         number += used
 
 
-def _body(path: Path, lines: list[str], header: _Header, names: list[str]) -> dict[int, str]:
-    start, delimiter = header.lines.stop, header.delimiter
+def _body(path: Path, lines: list[str], header: _Header, names: list[str], head: bool) -> _Rows:
+    start = header.lines.stop
+    delimiter = header.delimiter
     cells = lines[start].count(delimiter) + 1 if start < len(lines) else len(names)
     while len(names) > cells and not names[-1]:
         names.pop()  # Only the header ends with a delimiter.
     check_shape(path, sum(map(bool, lines)) - 1, len(names))
-    rows = dict(_rows(path, lines, start, delimiter, len(names)))
+    most = None
+    if head:  # A long file's lines end in one that was cut short.
+        was_cut = sum(map(len, lines)) > _HEAD_CHARACTERS // 2
+        most = min(HEAD_ROWS, len(lines) // 2) if was_cut else HEAD_ROWS
+    rows = dict(islice(_rows(path, lines, start, delimiter, len(names)), most))
     if not rows:
         raise KitError(f"'{path}' has no rows below its header ({some(names)}). Check that it is complete.")
     header_text = "\n".join(lines[header.lines])
@@ -308,6 +333,10 @@ def _parse(path: Path, rows: _Rows, delimiter: str, width: int, text: list[int])
         raise KitError(f"'{path}' cannot be read as a table ({error}). {remedy}") from error
 
 
+def _has_at_most_three_decimals(numbers: pd.Series) -> bool:
+    return bool((numbers.round(3) == numbers).all())
+
+
 def _read_numbers(
     frame: pd.DataFrame, columns: dict[int, str], path: Path, rows: _Rows, delimiter: str | None
 ) -> None:
@@ -315,30 +344,31 @@ def _read_numbers(
 
     A workbook has no delimiter, and its numbers are in no doubt.
     """
-    marks = {one: decimal_marks(frame[one]) for one in columns if frame[one].dtype.kind == "O"}
+    marks = {place: decimal_marks(frame[place]) for place in columns if frame[place].dtype.kind == "O"}
     commas = delimiter == ";" or "," in marks.values()
     # pandas has taken every point for a decimal one. That is in doubt only before exactly three digits.
-    floats = [one for one in columns if frame[one].dtype.kind == "f" and frame[one].notna().any()]
-    doubted = [one for one in floats if (frame[one].round(3) == frame[one])[frame[one].notna()].all()]
+    floats = [place for place in columns if frame[place].dtype.kind == "f" and frame[place].notna().any()]
+    doubted = [place for place in floats if _has_at_most_three_decimals(frame[place].dropna())]
     shown = {*marks.values(), "." if len(doubted) < len(floats) else None}
     grouped = {}
     if delimiter and doubted and (commas or ",." in shown):
         spelled = _parse(path, rows, delimiter, frame.shape[1], doubted)
-        points = {one: decimal_marks(spelled[one]) for one in doubted}
-        grouped = {one: spelled[one] for one in doubted if points[one] == ",."}
+        points = {place: decimal_marks(spelled[place]) for place in doubted}
+        grouped = {place: spelled[place] for place in doubted if points[place] == ",."}
         shown.update(points.values())
     clear = [mark for mark in ",." if delimiter and mark in shown]
     decimal = clear[0] if len(clear) == 1 else None
-    for one in marks:
+    for place in marks:
         # With nothing else to go by, semicolons are there because the comma is decimal.
-        usual = delimiter == ";" and not clear and frame[one].astype(str).str.contains(",").any()
-        frame[one] = as_values(frame[one], columns[one], "," if usual else decimal)
-    for one, cells in grouped.items():
+        usual = delimiter == ";" and not clear and frame[place].astype(str).str.contains(",").any()
+        frame[place] = as_values(frame[place], columns[place], "," if usual else decimal)
+    for place, cells in grouped.items():
         if decimal == "," and delimiter != ",":
-            frame[one] = as_values(cells, columns[one], decimal)
+            frame[place] = as_values(cells, columns[place], decimal)
         elif commas and decimal != ".":
             example = next(cell for cell in cells.dropna() if "." in cell)
+            by_pandas = in_python(", or pass pandas.read_csv(path, sep=..., thousands=...)")
             raise KitError(
-                f"{columns[one]}: the point in {example!r} may mark decimals or thousands. Save the table "
-                "without thousands separators, or pass pandas.read_csv(path, sep=..., thousands=...)."
+                f"{columns[place]}: the point in {example!r} may mark decimals or thousands. Save the table "
+                f"without thousands separators{by_pandas}."
             )

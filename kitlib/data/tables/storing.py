@@ -23,8 +23,15 @@ def save_table(table: Table, path: PathLike) -> None:
 def table_bytes(table: Table) -> bytes:
     check_table(table)
     columns = [{"name": str(name), **_encode(column)} for name, column in table.frame.items()]
-    roles = {"id": table.id, "target": table.target, "group": table.group, "classes": table.classes}
+    roles: dict[str, object] = {
+        "id": table.id,
+        "target": table.target,
+        "group": table.group,
+        "classes": table.classes,
+    }
     roles |= {name: getattr(table, name) for name in _SINCE}
+    if table.layout is not None:
+        roles["layout"] = table.layout
     return json_bytes("table", VERSION, {**roles, "rows": len(table), "columns": columns})
 
 
@@ -40,6 +47,7 @@ def _parse_table(stored: dict[str, Any]) -> Table:
     later = {name: stored[name] for name, since in _SINCE.items() if stored["version"] >= since}
     if later.get("kind") not in (None, *TASKS):
         raise ValueError(f"no task is named {later['kind']!r}")
+    later["layout"] = stored.get("layout")
     table = Table(frame, stored["id"], target, stored["group"], tuple(stored["classes"]), **later)
     try:
         return check_table(table)
@@ -61,7 +69,8 @@ def _encode(column: pd.Series) -> dict[str, Any]:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufmM":
         return {"array": pack(column.to_numpy())}
     if isinstance(column.dtype, pd.CategoricalDtype):
-        codes, values = column.cat.codes.to_numpy(), column.cat.categories
+        codes = column.cat.codes.to_numpy()
+        values = column.cat.categories
     else:
         try:
             codes, values = pd.factorize(column)
@@ -78,7 +87,8 @@ def _encode(column: pd.Series) -> dict[str, Any]:
 def _decode(column: dict[str, Any]) -> pd.Series:
     if "array" in column:
         return pd.Series(unpack(column["array"]))
-    codes, kind = unpack(column["codes"]), column["type"]
+    codes = unpack(column["codes"])
+    kind = column["type"]
     if kind in ("category", "ordered"):
         return pd.Series(pd.Categorical.from_codes(codes, column["values"], ordered=kind == "ordered"))
     values = np.array([*column["values"], np.nan], dtype=object)[codes]

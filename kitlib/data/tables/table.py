@@ -1,6 +1,6 @@
 """The table: the truth about ids, labels, groups and folds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib._arguments import check_type
 from kitlib._display import Report
-from kitlib._errors import KitError, some
+from kitlib._errors import KitError, in_python, setting, some
 from kitlib.data import limits
 from kitlib.data.ids import bare_ids
 from kitlib.tasks.kinds import TASKS, Ordinal, Task
@@ -34,6 +34,7 @@ class Table(Report):
         kind: The task, where `target` and `classes` do not show it.
         slot: The column that says which of a case's images a row is.
         weight: The column of each row's weight in the loss.
+        layout: The settings with which a workspace read its folder. They travel with every member.
 
     >>> kit.read_table(data / "train.csv", id="image_name", target="diagnosis").task
     'multiclass'
@@ -49,6 +50,7 @@ class Table(Report):
     kind: str | None = None
     slot: str | None = None
     weight: str | None = None
+    layout: Mapping[str, object] | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -74,9 +76,14 @@ class Table(Report):
         elif self.task == "multilabel":
             roles.append(f"{len(self.classes)} labels")
         elif self.task is not None:
-            what = f"{len(self.classes)} {'grades' if self.task == 'ordinal' else 'classes'}"
+            if self.task == "regression":
+                what = "regression"
+            elif self.task == "ordinal":
+                what = f"{len(self.classes)} grades"
+            else:
+                what = f"{len(self.classes)} classes"
             names = some(map(repr, target_columns(self)))
-            roles.append(f"target {names} ({'regression' if self.task == 'regression' else what})")
+            roles.append(f"target {names} ({what})")
         if self.case is not None:
             roles.append(f"case '{self.case}' ({self.frame[self.case].nunique():,} cases)")
         if self.group is not None:
@@ -98,11 +105,13 @@ class Table(Report):
 def check_table(table: object, name: str = "table") -> Table:
     """Refuse what is no Table, or one whose frame was edited so that its roles no longer hold."""
     remedy = "Make one with read_table(<a path or a DataFrame>, id=..., target=..., group=...)."
-    remedy = "Pass its `.table`." if "table" in dir(table) else remedy
+    if "table" in dir(table):
+        remedy = "Pass its `.table`."
     table = check_type(name, table, Table, "a Table", remedy)
     again = "Pass the edited frame through read_table(frame, id=..., target=..., group=...)."
     optional = filter(None, [table.group, table.case, table.slot, table.weight])
-    roles = [table.id, *(target_columns(table) if table.task else []), *optional]
+    targets = target_columns(table) if table.task else []
+    roles = [table.id, *targets, *optional]
     if lost := [column for column in roles if list(table.frame.columns).count(column) != 1]:
         raise KitError(f"The table's frame no longer has exactly one column {some(map(repr, lost))}. {again}")
     ids = table.frame[table.id]
@@ -140,13 +149,14 @@ def target_columns(table: Table) -> list[str]:
 
 
 def task_of(table: Table) -> Task:
-    target_columns(table)
+    target_columns(table)  # Refuses a table that has no labels.
     return TASKS[str(table.task)](table.classes)
 
 
 def label_matrix(table: Table) -> np.ndarray:
     """Labels as float32, with a column for each of the task's `columns`."""
-    task, cells = task_of(table), table.frame[target_columns(table)]
+    task = task_of(table)
+    cells = table.frame[target_columns(table)]
     check_class_count(table)
     if len(table) * task.outputs > limits.MAX_LABEL_CELLS:
         raise KitError(
@@ -168,7 +178,7 @@ def check_class_count(table: Table) -> None:
     if len(table.classes) > limits.MAX_CLASSES:
         raise KitError(
             f"The target has {len(table.classes):,} classes, and kitlib takes up to {limits.MAX_CLASSES:,}. "
-            'Merge or drop rare classes. For amounts, read the table with task="regression".'
+            f"Merge or drop rare classes. For amounts, read the table with {setting('task', 'regression')}."
         )
 
 
@@ -215,15 +225,18 @@ def group_keys(table: Table) -> np.ndarray:
         return own
     groups = table.frame[table.group]
     text = groups.astype(str).to_numpy(dtype=object)
-    keys = np.where(groups.isna().to_numpy() | (text == "-1") | (text == "-1.0") | (text == ""), own, text)
+    has_no_group = groups.isna().to_numpy() | (text == "-1") | (text == "-1.0") | (text == "")
+    keys = np.where(has_no_group, own, text)
     if table.case is None:
         return keys
     # Groups that share a case become one, under the last of their names.
     codes, names = pd.factorize(np.concatenate([keys, own]), sort=True)
-    parts = linked(codes[: len(keys)], codes[len(keys) :], len(names))
-    last = np.zeros(parts.max() + 1, "int64")
-    np.maximum.at(last, parts, np.arange(len(names)))
-    return names[last[parts[codes[: len(keys)]]]]
+    group_codes = codes[: len(keys)]
+    case_codes = codes[len(keys) :]
+    parts = linked(group_codes, case_codes, len(names))
+    last_name = np.zeros(parts.max() + 1, "int64")
+    np.maximum.at(last_name, parts, np.arange(len(names)))
+    return names[last_name[parts[group_codes]]]
 
 
 def linked(a: np.ndarray, b: np.ndarray, nodes: int) -> np.ndarray:
@@ -248,21 +261,26 @@ def check_cases(table: Table) -> None:
     numbers, first = case_numbers(table)
     cells = table.frame[target_columns(table)]
     labels = label_matrix(table) if table.separator else cells.to_numpy()
-    if (differs := (labels != labels[first[numbers]]).any(axis=1)).any():
+    differs = (labels != labels[first[numbers]]).any(axis=1)
+    if differs.any():
         cases = table.frame[table.case][differs].unique()
         raise KitError(
             f"The images of {len(cases):,} cases of '{table.case}' have different labels: {some(cases)}. "
-            "A case is scored as one, so correct them. To only keep images in one fold, use group= in place "
-            "of case=."
+            "A case is scored as one, so correct them. To only keep images in one fold, use "
+            f"{setting('group')} in place of {setting('case')}."
         )
 
 
 def check_slots(table: Table) -> None:
-    if table.slot is not None and (twice := table.frame.duplicated([table.case, table.slot])).any():
+    if table.slot is None:
+        return
+    twice = table.frame.duplicated([table.case, table.slot])
+    if twice.any():
         cases = table.frame[table.case][twice].unique()
+        pooling = in_python(' and pool them with fuse="mean"')
         raise KitError(
             f"{len(cases):,} cases of '{table.case}' have two images in one slot of '{table.slot}': "
-            f'{some(cases)}. Keep one of each, or leave out slot= and pool them with fuse="mean".'
+            f"{some(cases)}. Keep one of each, or leave out {setting('slot')}{pooling}."
         )
 
 
@@ -271,7 +289,8 @@ def row_weights(table: Table) -> np.ndarray:
         return np.ones(len(table))
     cells = table.frame[table.weight]
     weights = pd.to_numeric(cells, errors="coerce").to_numpy("float64", na_value=np.nan)
-    if (invalid := ~np.isfinite(weights) | (weights < 0)).any():
+    invalid = ~np.isfinite(weights) | (weights < 0)
+    if invalid.any():
         raise KitError(
             f"The weight '{table.weight}' is negative, missing or no number for {some(table.ids[invalid])}. "
             "Give each row a number of 0 or more."
@@ -288,7 +307,8 @@ def case_table(table: Table) -> Table:
     check_cases(table)
     numbers, first = case_numbers(table)
     frame = table.frame.iloc[first].reset_index(drop=True)
-    roles = [table.case, table.group, FOLD, *(target_columns(table) if table.task else [])]
+    targets = target_columns(table) if table.task else []
+    roles = [table.case, table.group, FOLD, *targets]
     for name in table.frame.select_dtypes("number").columns.difference(roles, sort=False):
         frame[name] = table.frame[name].groupby(numbers).mean()
     if table.group not in (None, table.case):
@@ -299,12 +319,17 @@ def case_table(table: Table) -> Table:
 
 
 def held_out_parts(table: Table) -> np.ndarray:
-    """What a second stage holds out in turn: the folds or, of a single one, its groups dealt by label."""
-    if len(np.unique(folds := fold_numbers(table))) > 1:
+    """The part of each row, for a second stage that holds out the parts in turn.
+
+    The parts are the folds. Where there is a single fold, its groups are dealt into parts by their labels.
+    """
+    folds = fold_numbers(table)
+    if len(np.unique(folds)) > 1:
         return folds
     groups = pd.factorize(group_keys(table), sort=True)[0]
     labels = pd.DataFrame(label_matrix(table)).groupby(groups).mean().to_numpy()
-    return np.lexsort(labels.T).argsort()[groups] % _PARTS_OF_A_FOLD
+    rank_of_group = np.lexsort(labels.T).argsort()
+    return rank_of_group[groups] % _PARTS_OF_A_FOLD
 
 
 def fold_numbers(table: Table) -> np.ndarray:

@@ -1,8 +1,9 @@
-"""What a table file holds, whatever its wrapping: compression, text encodings, .xlsx and Parquet."""
+"""What a table file holds, whatever its wrapping: compression, text encodings, .xlsx, Parquet and JSON."""
 
 import csv
 import gzip
 import io
+import json
 import re
 import zipfile
 import zlib
@@ -12,22 +13,12 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib._errors import KitError, some, warn
+from kitlib._errors import KitError, in_python, setting, some
 from kitlib._optional import require
 from kitlib.data import limits
 
 HEADER_WITHIN = 100  # Rows from the top.
-# Given every encoding to choose from, the detector misreads short files. Ids and numbers look like noise to
-# it, so it judges the header alone, and leniently. What it offers still fits the whole file.
-_DETECTION = {
-    "cp_isolation": ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"],
-    "steps": 1,
-    "chunk_size": 32,
-    "threshold": 1.5,
-    "preemptive_behaviour": False,
-}
-# Western words have an accent or two. Another alphabet, read as Windows-1252, has many, or signs for letters.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\0-\x7f]{4}|[a-z][³¹¿¾¼][a-z]")
+COCO_LABEL = "category_id"
 _SAVE = "Save it as CSV (UTF-8), .xlsx or Parquet."
 
 
@@ -74,44 +65,28 @@ def _check(found: int, limit: int, unit: str, path: Path) -> None:
     if found > limit:
         raise KitError(
             f"'{path}' holds more than {limit:,} {unit}, the limit for a table. "
-            "Read the part that you need with pandas, and pass the DataFrame."
+            + in_python("Read the part that you need with pandas, and pass the DataFrame.", "Save a part.")
         )
 
 
 def decode_text(data: bytes, path: Path, encoding: str | None) -> str:
-    advice = 'Name its encoding, as in read_table(..., encoding="cp1251").'
-    guess = None
-    if encoding is None:
-        detector = require("charset_normalizer", "Reading a table")
-        match = max(detector.from_bytes(data, **_DETECTION), key=_preference, default=None)
-        if match is None:
-            raise KitError(f"'{path}' is not a table in UTF-8, UTF-16 or Windows-1252. {advice} Or: {_SAVE}")
-        text = str(match)
-        if not match.bom and "utf_8" not in match.could_be_from_charset:
-            guess = match.encoding
-    else:
-        try:
-            text = data.decode(encoding)
-        except (LookupError, TypeError, UnicodeError) as error:
-            raise KitError(f"'{path}' cannot be read with {encoding=} ({error}). {advice}") from error
+    """Unicode's encodings show which they are. Others do not, and a guess among them garbles words."""
+    try:
+        return _as_table_text(data.decode(encoding or json.detect_encoding(data)), path)
+    except (LookupError, TypeError, UnicodeError) as error:
+        tried = f"with {setting('encoding', encoding)}" if encoding else "as Unicode"
+        raise KitError(
+            f"'{path}' is not a table that can be read {tried} ({error}). Name its encoding: Excel "
+            f"saves Western text with {setting('encoding', 'cp1252')}, and Cyrillic with cp1251. Or: {_SAVE}"
+        ) from error
+
+
+def _as_table_text(text: str, path: Path) -> str:
+    """Drop a byte-order mark, and refuse a NUL, at which pandas would cut a cell short."""
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
         raise KitError(f"'{path}' is not a table, or is damaged: line {line} holds a NUL character. {_SAVE}")
-    if guess == "cp1252" and (odd := _NOT_WESTERN.search(text)):
-        raise KitError(
-            f"'{path}' is not UTF-8, and as Windows-1252 it holds {odd[0]!r}. {advice} Or: {_SAVE}"
-        )
-    if guess:
-        warn(
-            f"'{path}' is not UTF-8 and does not state its encoding, so it is read as {guess}, which is a "
-            f"guess. Confirm it with read_table(..., encoding={guess!r}), or name another."
-        )
     return text.removeprefix("\ufeff")
-
-
-def _preference(match: Any) -> tuple[bool, ...]:
-    """The detector's own first choice would take sound UTF-8 with a '€' for Windows-1252."""
-    return match.bom, "utf_8" in match.could_be_from_charset, "cp1252" in match.could_be_from_charset
 
 
 def read_parquet(data: bytes, path: Path) -> pd.DataFrame:
@@ -119,10 +94,30 @@ def read_parquet(data: bytes, path: Path) -> pd.DataFrame:
     try:
         stated = parquet.read_metadata(io.BytesIO(data))
         check_shape(path, stated.num_rows, stated.num_columns)
-        _check_bytes(sum(stated.row_group(n).total_byte_size for n in range(stated.num_row_groups)), path)
+        groups = map(stated.row_group, range(stated.num_row_groups))
+        _check_bytes(sum(group.total_byte_size for group in groups), path)
         return pd.read_parquet(io.BytesIO(data))
     except (OSError, ValueError) as error:
         raise KitError(f"'{path}' is a damaged Parquet file ({error}). Download or save it again.") from error
+
+
+def read_json_rows(data: bytes, path: Path) -> pd.DataFrame:
+    """A list of rows; or COCO's `images`, each with the `category_id` of its `annotations`."""
+    try:
+        content = json.loads(data)
+        is_coco = isinstance(content, dict)
+        frame = pd.DataFrame(content["images"] if is_coco else content)
+        check_shape(path, *frame.shape)
+        if not (is_coco and content.get("annotations")):
+            return frame
+        labels = pd.DataFrame(content["annotations"])[["image_id", COCO_LABEL]].drop_duplicates()
+        ids = frame["id" if "id" in frame else "image_id"]
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise KitError(f"'{path}' is neither a list of rows nor COCO's JSON ({error!r}). {_SAVE}") from error
+    by_image = labels.set_index("image_id")[COCO_LABEL]
+    if not by_image.index.is_unique:
+        by_image = by_image.groupby(level=0).agg(list)
+    return frame.assign(**{COCO_LABEL: ids.map(by_image)})
 
 
 def sheets_as_csv(data: bytes, path: Path) -> list[str]:
@@ -144,12 +139,15 @@ def _sheet_as_csv(sheet: Any, path: Path) -> str:
     used = sorted({column for row in top for column, value in enumerate(row) if value is not None})
     if not used:
         return ""
-    text, previous, filled = io.StringIO(), None, 0
+    text = io.StringIO()
+    previous = None
+    filled = 0
     writer = csv.writer(text, lineterminator="\n")
     for number, row in enumerate(sheet.iter_rows(max_col=used[-1] + 1), 1):
         # openpyxl gives one and the same object for every row that the file leaves out.
         writer.writerow(() if row is previous else [_shown(row[column]) for column in used])
-        filled, previous = filled + (row is not previous), row
+        filled += row is not previous
+        previous = row
         check_shape(path, filled, len(used))
         _check(number, limits.MAX_ROWS, "rows", path)
         _check_bytes(text.tell(), path)

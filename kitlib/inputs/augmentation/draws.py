@@ -35,7 +35,8 @@ class Warps(NamedTuple):
 def draw_warps(augment: Augment, keys: np.ndarray, shape: Shape, source_shape: Shape) -> Warps:
     """The crop and the warp of each example."""
     normal = ndtri(uniform(keys, "geometry", 6))
-    angle, shear = np.radians(augment.rotation * normal[:, 0]), np.radians(augment.shear * normal[:, 1])
+    angle = np.radians(augment.rotation * normal[:, 0])
+    shear = np.radians(augment.shear * normal[:, 1])
     turns = [np.cos(angle), np.sin(angle + shear), -np.sin(angle), np.cos(angle + shear)]
     zooms = np.maximum(1 + augment.zoom * normal[:, None, 4:], 0.25)
     matrices = np.stack(turns, axis=1).reshape(-1, 2, 2) / zooms

@@ -1,6 +1,8 @@
 """Augmenting uint8 images with OpenCV, whose calls leave Python's lock to other threads.
 
 The warp is always done here: a gather on a TPU would move as many bytes as the whole training step.
+The other effects repeat effects.py for images that stay on the host, where its float32 arrays are several
+times slower. A test holds the two to the same results.
 """
 
 from collections.abc import Sequence
@@ -20,20 +22,48 @@ def _opencv() -> Any:
     return cv2
 
 
+def join_mask(image: np.ndarray, png: bytes | None, out: np.ndarray) -> None:
+    """Fill `out` with the image and, as a fourth channel, its stored mask or else zeros."""
+    cv2 = _opencv()
+    height, width = image.shape[:2]
+    mask = np.zeros((height, width), np.uint8)
+    if png is not None:
+        mask = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_GRAYSCALE)
+    if mask.shape != (height, width):
+        shrinks = mask.shape[0] > height
+        mask = cv2.resize(
+            mask, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+        )
+    cv2.cvtColor(image, cv2.COLOR_RGB2RGBA, out)
+    cv2.insertChannel(mask, out, 3)
+
+
+def copy(source: np.ndarray, out: np.ndarray) -> None:
+    """Between RGB and four channels too, where NumPy would go pixel by pixel."""
+    if source.shape == out.shape:
+        out[:] = source
+    else:
+        cv2 = _opencv()
+        cv2.cvtColor(source, cv2.COLOR_RGB2RGBA if out.shape[2] == 4 else cv2.COLOR_RGBA2RGB, out)
+
+
 def warp(
     sources: Sequence[np.ndarray], out: np.ndarray, warps: Warps, part: slice, interpolation: str
 ) -> None:
     """Fill `out` with each source under its warp, from this `part` of `warps`. Edges are clamped."""
-    cv2, (height, width) = _opencv(), out.shape[1:3]
+    cv2 = _opencv()
+    height, width = out.shape[1:3]
     mode = cv2.INTER_LINEAR if interpolation == "bilinear" else cv2.INTER_NEAREST
     # OpenCV counts (across, down), and from the middle of the first pixel.
-    matrices, centres = warps.matrices[part, ::-1, ::-1], warps.centres[part, ::-1] - 0.5
+    matrices = warps.matrices[part, ::-1, ::-1]
+    centres = warps.centres[part, ::-1] - 0.5
     first_pixel = centres - matrices @ [(width - 1) / 2, (height - 1) / 2]
     affine = np.concatenate([matrices, first_pixel[..., None]], axis=2)
     # With a fourth channel a pixel is one word, and the copy brings the source into the processor's cache.
-    wide, warped = np.empty((*sources[0].shape[:2], 4), np.uint8), np.empty((height, width, 4), np.uint8)
+    wide = np.empty((*sources[0].shape[:2], 4), np.uint8)
+    warped = np.empty((height, width, 4), np.uint8)
     for index, source in enumerate(sources):
-        cv2.cvtColor(source, cv2.COLOR_RGB2RGBA, wide)
+        copy(source, wide)
         if warps.grids is None:
             flags = mode | cv2.WARP_INVERSE_MAP
             cv2.warpAffine(wide, affine[index], (width, height), warped, flags, cv2.BORDER_REPLICATE)
@@ -44,7 +74,7 @@ def warp(
                 for (by_column, by_row), centre in zip(matrices[index], centres[index], strict=True)
             )
             cv2.remap(wide, x, y, mode, warped, cv2.BORDER_REPLICATE)
-        cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB, out[index])
+        copy(warped, out[index])
 
 
 def apply_effects(images: np.ndarray, draws: Draws, part: slice) -> None:
@@ -72,7 +102,9 @@ def mix(images: np.ndarray, draws: Draws) -> None:
         return
     last = images[-1].copy()
     for row in reversed(range(len(images))):  # Backwards, so that the image before is not yet mixed.
-        image, previous, share = images[row], images[row - 1] if row else last, float(draws["blend"][row, 0])
+        image = images[row]
+        previous = images[row - 1] if row else last
+        share = float(draws["blend"][row, 0])
         top, left, bottom, right = draws["paste"][row, 0]
         _opencv().addWeighted(image, 1 - share, previous, share, 0, image)
         image[top:bottom, left:right] = previous[top:bottom, left:right]
@@ -80,7 +112,8 @@ def mix(images: np.ndarray, draws: Draws) -> None:
 
 def _colour(image: np.ndarray, saturation: float, contrast: float, brightness: float) -> None:
     cv2 = _opencv()
-    red, green, blue = channels = cv2.split(image)
+    channels = cv2.split(image)
+    red, green, blue = channels
     largest = cv2.max(cv2.max(red, green), blue)
     vivid: Any = ()
     if saturation > 0:  # The few pixels that cannot take all of it go only until their smallest channel is 0.
@@ -88,7 +121,7 @@ def _colour(image: np.ndarray, saturation: float, contrast: float, brightness: f
         vivid = np.flatnonzero(cv2.convertScaleAbs(largest, alpha=saturation / (1 + saturation)) > smallest)
     for channel in channels:
         if len(vivid):
-            low, high, own = (one.ravel()[vivid].astype(np.float32) for one in (smallest, largest, channel))
+            low, high, own = (np.float32(plane.ravel()[vivid]) for plane in (smallest, largest, channel))
         cv2.addWeighted(channel, 1 + saturation, largest, -saturation, 0, channel)
         if len(vivid):
             factor = np.minimum(saturation, low / np.maximum(high - low, 1))

@@ -1,19 +1,21 @@
 """The user's own augmentation, as a function that changes a few uint8 images in place."""
 
 import copy
-import gc
 import os
+import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from kitlib._functions import argument_count, calling, comes_from, mistake
 from kitlib._optional import tensorflow
+from kitlib.identity.reach import Reach
 from kitlib.inputs.augmentation.draws import Shape
 
 InPlace = Callable[[np.ndarray, np.ndarray], None]  # Of the images and their keys.
@@ -32,24 +34,27 @@ def in_place(function: Any, shape: Shape) -> InPlace:
 
 
 def _tensorflow(function: Any, shape: Shape) -> InPlace:
-    tf, count = tensorflow(), argument_count("augment", function)
+    tf = tensorflow()
+    count = argument_count("augment", function)
     specs = [tf.TensorSpec((*shape, 3), tf.uint8), tf.TensorSpec((2,), tf.int32)]
     function = getattr(function, "python_function", function)  # A tf.function would reuse its first trace.
 
     def trace() -> Any:
-        wrapped = tf.function(lambda *both: tf.convert_to_tensor(function(*both[:count])))
+        wrapped = tf.function(lambda *arguments: tf.convert_to_tensor(function(*arguments[:count])))
         return wrapped.get_concrete_function(*specs)
 
     with calling("augment"):
-        one = _traced_without_draws(trace)
-    changed = one.structured_outputs
+        traced = _traced_without_draws(function, trace)
+    changed = traced.structured_outputs
     _check(changed.dtype.name, changed.shape, changed.shape.is_compatible_with((*shape, 3)), shape)
 
-    @tf.function(
-        autograph=False, input_signature=[tf.TensorSpec((None, *spec.shape), spec.dtype) for spec in specs]
-    )
+    def each(image_and_seed: tuple[Any, Any]) -> Any:
+        return tf.ensure_shape(traced(*image_and_seed), (*shape, 3))
+
+    batched_specs = [tf.TensorSpec((None, *spec.shape), spec.dtype) for spec in specs]
+
+    @tf.function(autograph=False, input_signature=batched_specs)
     def several(images: Any, seeds: Any) -> Any:
-        each = lambda pair: tf.ensure_shape(one(*pair), specs[0].shape)  # noqa: E731
         return tf.map_fn(each, (images, seeds), fn_output_signature=tf.uint8, parallel_iterations=1)
 
     def apply(images: np.ndarray, keys: np.ndarray) -> None:
@@ -58,42 +63,68 @@ def _tensorflow(function: Any, shape: Shape) -> InPlace:
     return apply
 
 
-def _traced_without_draws(trace: Callable[[], Any]) -> Any:
+def _traced_without_draws(function: Callable[..., Any], trace: Callable[[], Any]) -> Any:
     """Only the graph runs for each image, so what Python draws while it is traced would never change."""
-    generators = [one for one in gc.get_objects() if issubclass(type(one), np.random.BitGenerator)]
-    before, draws = [str(one.state) for one in generators], []
+    generators = _NumpyGenerators(function)
+    states_before = generators.states()
+    draws = []
 
-    def watch(frame: Any, event: str, called: Any) -> None:
+    def watch(frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call" and (called is os.urandom or isinstance(called.__self__, random.Random)):
             draws.append(called)
 
     trace()  # Imports and AutoGraph draw too, but only the first time.
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as watched:
-        one = watched.submit(trace).result()
-    if draws or before != [str(one.state) for one in generators] or _constants(one) != _constants(trace()):
+        traced = watched.submit(trace).result()
+    if draws or generators.states() != states_before or _constants(traced) != _constants(trace()):
         raise mistake(
             "augment",
             "function draws outside TensorFlow, as from NumPy or `random`. That happens only once, so every "
             "image would get the same change. Draw from `seed`, as in tf.random.stateless_uniform([], seed), "
             "or wrap the code in tf.numpy_function",
         )
-    return one
+    return traced
 
 
 def _constants(traced: Any) -> list[Any]:
-    return [one.get_attr("value") for one in traced.graph.get_operations() if one.type == "Const"]
+    operations = traced.graph.get_operations()
+    return [operation.get_attr("value") for operation in operations if operation.type == "Const"]
+
+
+class _NumpyGenerators(Reach):
+    """Those that a function can reach. Their draws are calls that Python's profiler does not hear of."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._found: list[object] = []
+        super().__init__(function)
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
+            self._found.append(value)
+        return super().of(value)
+
+    def states(self) -> bytes:
+        """With that of NumPy's global generator."""
+        return pickle.dumps([np.random.get_state(legacy=False), self._found])
 
 
 def _albumentations(transform: Any, shape: Shape) -> InPlace:
     local = threading.local()  # A transform holds its random state, so each thread has its own copy.
 
     def apply(images: np.ndarray, keys: np.ndarray) -> None:
-        own = local.transform = getattr(local, "transform", None) or copy.deepcopy(transform)
+        if not hasattr(local, "transform"):
+            local.transform = copy.deepcopy(transform)
         for image, key in zip(images, keys.tolist(), strict=True):
-            own.set_random_seed(key)
-            changed = np.asarray(own(image=image)["image"])
-            _check(changed.dtype.name, changed.shape, changed.shape == image.shape, shape)
-            image[:] = changed
+            local.transform.set_random_seed(key)
+            example = {"image": np.ascontiguousarray(image[..., :3])}
+            if image.shape[2] == 4:
+                example["mask"] = np.ascontiguousarray(image[..., 3])
+            example = local.transform(**example)
+            changed = np.asarray(example["image"])
+            _check(changed.dtype.name, changed.shape, changed.shape == (*shape, 3), shape)
+            image[..., :3] = changed
+            if image.shape[2] == 4:
+                image[..., 3] = example["mask"]
 
     return apply
 

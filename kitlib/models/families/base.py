@@ -33,7 +33,10 @@ class Backbone(ABC):
 
     @abstractmethod
     def blocks(self, model: keras.Model) -> Blocks:
-        """The model's variables from the input up, with their block's name. None joins the block before."""
+        """The model's variables from the input up, in groups, each with the name of its block.
+
+        A group whose name is None belongs to the block before it.
+        """
 
     def depths(self, model: keras.Model) -> dict[int, int]:
         """For the `id` of each variable, how many blocks lie above its own."""
@@ -58,7 +61,8 @@ def _levels(blocks: Blocks) -> tuple[dict[int, int], int]:
     levels: dict[int, int] = {}
     level = 0
     for block, variables in blocks:
-        level = numbers.setdefault(block, len(numbers) + 1) if block else level
+        if block:
+            level = numbers.setdefault(block, len(numbers) + 1)
         levels |= dict.fromkeys(map(id, variables), level)
     return levels, len(numbers)
 
@@ -68,7 +72,7 @@ def freeze_lowest(model: keras.Model, blocks: Blocks, share: float) -> set[int]:
     frozen = {variable for variable, level in levels.items() if level <= share * count + 0.5}
     for layer in model._flatten_layers():
         if layer.weights and frozen.issuperset(map(id, layer.weights)):
-            layer.trainable = False  # Which also keeps batch norm's statistics.
+            layer.trainable = False  # This also stops batch norm from updating its statistics.
     for variable in model.weights:
         variable.trainable &= id(variable) not in frozen
     return frozen
@@ -82,7 +86,9 @@ class BuiltIn(Backbone):
     block_name: ClassVar[str]  # A pattern for the start of its layers' names.
 
     def __init__(self, name: str, pool: str | None = None, drop_path: float | None = None) -> None:
-        self.name, self.pool, self.drop_path = name, pool, drop_path
+        self.name = name
+        self.pool = pool
+        self.drop_path = drop_path
 
     @abstractmethod
     def features(self, x: Tensor) -> Tensor:
@@ -106,11 +112,15 @@ class BuiltIn(Backbone):
     def build(self, size: Size) -> keras.Model:
         check_size(self.name, size)
         images = keras.Input((*as_shape(size), 3), name="images")
-        return self.model(images, self.features(InputScaling(name="scaling")(images)), name=self.name)
+        scaled = InputScaling(name="scaling")(images)
+        return self.model(images, self.features(scaled), name=self.name)
 
     def blocks(self, model: keras.Model) -> Blocks:
-        matches = ((re.match(self.block_name, layer.name), layer.weights) for layer in model.layers)
-        return [(match[0] if match else None, weights) for match, weights in matches]
+        blocks: Blocks = []
+        for layer in model.layers:
+            match = re.match(self.block_name, layer.name)
+            blocks.append((match[0] if match else None, layer.weights))
+        return blocks
 
     def find_weights(self, weights: str) -> Path:
         if weights.startswith(HUB):
@@ -124,10 +134,12 @@ class BuiltIn(Backbone):
         check_weights(self.name, weights)
         if weights is None:
             return
-        file = read_weight_file(path := self.find_weights(weights))
+        path = self.find_weights(weights)
+        file = read_weight_file(path)
         file = replace(file, layers=[(self.layer_name(name), arrays) for name, arrays in file.layers])
-        own = next((arrays for name, arrays in file.layers if name == "scaling" and is_scaling(arrays)), None)
+        scalings = (arrays for name, arrays in file.layers if name == "scaling" and is_scaling(arrays))
+        stored_scaling = next(scalings, None)
         try:
-            fill(model, file, own or self.input_scaling(file), by_order=self.matches_by_order)
+            fill(model, file, stored_scaling or self.input_scaling(file), by_order=self.matches_by_order)
         except KitError as error:
             raise KitError(f"'{path}' {error}. {self.how_to_get()}") from None

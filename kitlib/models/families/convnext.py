@@ -29,7 +29,8 @@ class ConvNeXt(BuiltIn):
                 x = _norm(x, f"downsampling_layernorm_{stage - 1}")
                 x = _patches(x, width * 2**stage, 2, f"downsampling_conv_{stage - 1}")
             for repeat in range(repeats):
-                rate = (self.drop_path or 0) * (sum(stages[:stage]) + repeat) / (sum(stages) - 1)
+                blocks_before = sum(stages[:stage]) + repeat
+                rate = (self.drop_path or 0) * blocks_before / (sum(stages) - 1)
                 x = _block(x, f"stage_{stage}_block_{repeat}_", rate)
         return _norm(pooled(x, self.pool), "head_layernorm")
 
@@ -43,12 +44,18 @@ class ConvNeXt(BuiltIn):
 
 
 def _block(x: Tensor, prefix: str, drop_rate: float) -> Tensor:
-    branch = _norm(Depthwise(7, use_bias=True, name=f"{prefix}depthwise_conv")(x), f"{prefix}layernorm")
-    for number, (units, activation) in enumerate([(4 * x.shape[-1], "gelu"), (x.shape[-1], None)], start=1):
-        name = f"{prefix}pointwise_conv_{number}"
-        branch = layers.Dense(units, activation, kernel_initializer=Normal(_DEVIATION), name=name)(branch)
-    branch = dropped(LayerScale(name=f"{prefix}layer_scale")(branch), drop_rate, f"{prefix}drop")
+    channels = x.shape[-1]
+    branch = Depthwise(7, use_bias=True, name=f"{prefix}depthwise_conv")(x)
+    branch = _norm(branch, f"{prefix}layernorm")
+    branch = _dense(branch, 4 * channels, "gelu", f"{prefix}pointwise_conv_1")
+    branch = _dense(branch, channels, None, f"{prefix}pointwise_conv_2")
+    branch = LayerScale(name=f"{prefix}layer_scale")(branch)
+    branch = dropped(branch, drop_rate, f"{prefix}drop")
     return layers.Add(name=f"{prefix}add")([x, branch])
+
+
+def _dense(x: Tensor, units: int, activation: str | None, name: str) -> Tensor:
+    return layers.Dense(units, activation, kernel_initializer=Normal(_DEVIATION), name=name)(x)
 
 
 def _patches(x: Tensor, channels: int, side: int, name: str) -> Tensor:

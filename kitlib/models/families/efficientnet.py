@@ -32,7 +32,8 @@ class _Design(NamedTuple):
 
 
 def _v2_stages(repeats: tuple[int, ...], channels: tuple[int, ...]) -> tuple[_Stage, ...]:
-    strides, expansions = (1, 2, 2, 2, 1, 2, 1), (1, 4, 4, 4, 6, 6, 6)
+    strides = (1, 2, 2, 2, 1, 2, 1)
+    expansions = (1, 4, 4, 4, 6, 6, 6)
     return tuple(
         _Stage(count, 3, strides[index], expansions[index], channels[index], fused=index < 3)
         for index, count in enumerate(repeats)
@@ -75,17 +76,20 @@ class EfficientNet(BuiltIn):
         blocks = []
         for number, stage in enumerate(design.stages, start=1):
             for repeat in range(math.ceil(design.depth * stage.repeats)):
-                own = stage._replace(channels=widen(stage.channels), stride=1 if repeat else stage.stride)
-                blocks.append((f"block{number}{chr(ord('a') + repeat)}_", own))
-        x = _swish(_norm(conv(x, widen(design.stem), 3, 2, name="stem_conv"), "stem_", v2), "stem_")
+                block = stage._replace(channels=widen(stage.channels), stride=1 if repeat else stage.stride)
+                blocks.append((f"block{number}{chr(ord('a') + repeat)}_", block))
+        x = conv(x, widen(design.stem), 3, 2, name="stem_conv")
+        x = _swish(_norm(x, "stem_", v2), "stem_")
         deepest = _DEEPEST_DROP_RATE if self.drop_path is None else self.drop_path
         for index, (prefix, stage) in enumerate(blocks):
-            branch = (_fused_branch if stage.fused else _inverted_branch)(x, stage, prefix, v2)
+            build_branch = _fused_branch if stage.fused else _inverted_branch
+            branch = build_branch(x, stage, prefix, v2)
             if stage.stride == 1 and x.shape[-1] == stage.channels:
                 branch = dropped(branch, deepest * index / len(blocks), f"{prefix}drop")
                 branch = layers.Add(name=f"{prefix}add")([branch, x])
             x = branch
-        x = _swish(_norm(conv(x, widen(1280), 1, name="top_conv"), "top_", v2), "top_")
+        x = conv(x, widen(1280), 1, name="top_conv")
+        x = _swish(_norm(x, "top_", v2), "top_")
         return pooled(x, self.pool)
 
     def published(self, weights: str = "imagenet") -> str:
@@ -97,7 +101,9 @@ class EfficientNet(BuiltIn):
     def input_scaling(self, file: WeightFile) -> list[np.ndarray]:
         if self.name.endswith(("v2_s", "v2_m", "v2_l")):
             return [np.full(3, 128.0), np.full(3, 128.0)]
-        for _, arrays in file.layers if family(self.name) == "efficientnet" else ():
+        if family(self.name) != "efficientnet":
+            return super().input_scaling(file)
+        for _, arrays in file.layers:
             if is_scaling(arrays[:2]):
                 mean, variance = arrays[:2]
                 # Keras's published files hold the deviation where the variance belongs. Keras makes up for
@@ -108,7 +114,8 @@ class EfficientNet(BuiltIn):
 
 
 def _inverted_branch(x: Tensor, stage: _Stage, prefix: str, v2: bool) -> Tensor:
-    narrow, wide = x.shape[-1], x.shape[-1] * stage.expansion
+    narrow = x.shape[-1]
+    wide = narrow * stage.expansion
     if stage.expansion > 1:
         x = conv(x, wide, 1, name=f"{prefix}expand_conv")
         x = _swish(_norm(x, f"{prefix}expand_", v2), f"{prefix}expand_")

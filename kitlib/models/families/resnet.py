@@ -22,18 +22,21 @@ class ResNet(BuiltIn):
     block_name = r"layer\d\.\d+"
 
     def features(self, x: Tensor) -> Tensor:
-        x = layers.ReLU(name="act1")(_norm(_conv(x, 64, 7, 2, "conv1"), "bn1"))
+        x = _conv(x, 64, 7, 2, "conv1")
+        x = layers.ReLU(name="act1")(_norm(x, "bn1"))
         # After a ReLU, padding with zeros cannot change a maximum.
         x = layers.MaxPooling2D(3, 2, name="maxpool")(layers.ZeroPadding2D(1, name="maxpool.pad")(x))
         stages = _REPEATS[self.name]
         for stage, repeats in enumerate(stages):
             for repeat in range(repeats):
-                width, stride = 64 * 2**stage, 2 if stage and not repeat else 1
+                width = 64 * 2**stage
+                stride = 2 if stage > 0 and repeat == 0 else 1
                 if self.name in ("resnet18", "resnet34"):
                     convs = [(width, 3, stride), (width, 3, 1)]
                 else:
                     convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-                rate = (self.drop_path or 0) * (sum(stages[:stage]) + repeat) / (sum(stages) - 1)
+                blocks_before = sum(stages[:stage]) + repeat
+                rate = (self.drop_path or 0) * blocks_before / (sum(stages) - 1)
                 x = _block(x, convs, stride, f"layer{stage + 1}.{repeat}.", rate)
         return pooled(x, self.pool)
 
@@ -50,7 +53,8 @@ def _block(x: Tensor, convs: list[tuple[int, int, int]], stride: int, prefix: st
         else:  # A block that starts as the identity trains better from random weights.
             branch = _norm(branch, f"{prefix}bn{number}", gamma_initializer="zeros")
     if x.shape[-1] != branch.shape[-1]:
-        x = _norm(_conv(x, branch.shape[-1], 1, stride, f"{prefix}downsample.0"), f"{prefix}downsample.1")
+        x = _conv(x, branch.shape[-1], 1, stride, f"{prefix}downsample.0")
+        x = _norm(x, f"{prefix}downsample.1")
     else:  # Beside a convolution, one more layer would change the order in which Keras lists the weights.
         branch = dropped(branch, rate, f"{prefix}drop")
     return layers.ReLU(name=f"{prefix}act")(layers.Add(name=f"{prefix}add")([branch, x]))

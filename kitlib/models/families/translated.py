@@ -29,10 +29,10 @@ NO_MAP = "This backbone shows no feature map. Let its function return one that i
 
 @keras.saving.register_keras_serializable(package="kitlib")
 class Translated(keras.layers.Layer):
-    """From scaled images to a graph's own pooled features, or else to its last map.
+    """Turns scaled images into the graph's own pooled features or, without `pooled`, into its last map.
 
-    With `token`, to its class token and the mean of its patches; and then to that mean at each of `depths`,
-    as shares of the blocks.
+    With `token`, it gives the class token and the mean of the patches, followed by that mean at each of
+    `depths`. A depth is a share of the blocks, from 0 to 1.
     """
 
     def __init__(
@@ -40,8 +40,10 @@ class Translated(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.graph = Graph.from_json(graph)
-        self.pooled, self.seeds = pooled and bool(self.graph.channels), keras.random.SeedGenerator()
-        self.token, self.depths = token, list(depths)
+        self.pooled = pooled and bool(self.graph.channels)
+        self.seeds = keras.random.SeedGenerator()
+        self.token = token
+        self.depths = list(depths)
         if token and not (self.graph.layout == "tokens" and self.graph.evaluation.map):
             raise no_class_token()
         self.frozen: frozenset[str] = frozenset()
@@ -58,40 +60,49 @@ class Translated(keras.layers.Layer):
 
     def by_name(self) -> dict[str, keras.Variable]:
         """Its variables, under their names in PyTorch."""
-        return {weight.name: one for weight, one in zip(self.graph.weights, self.arrays, strict=True)}
+        names = [weight.name for weight in self.graph.weights]
+        return dict(zip(names, self.arrays, strict=True))
 
     def call(self, images: Tensor, training: bool = False) -> Tensor:
-        variables, training = self.by_name(), bool(training and self.trainable)
+        return self.output_of(self.results(images, training))
+
+    def results(self, images: Tensor, training: bool) -> Results:
+        variables = self.by_name()
+        training = bool(training and self.trainable)
         values = {name: variable.value for name, variable in variables.items()}
         key = self.seeds.next() if training else None
         results = self.graph.run(values, images, training, key, frozen=self.frozen)
         for name, value in results.updates.items():
             variables[name].assign(value)
-        return self._output_of(results)
+        return results
 
-    def _output_of(self, results: Results) -> Tensor:
+    def output_of(self, results: Results) -> Tensor:
         if not self.token:
             return results.features if self.pooled else results.map
         if results.token is None or (self.depths and not results.earlier):
             raise no_class_token()
-        maps = [results.map, *(results.earlier[int(one * len(results.earlier))] for one in self.depths)]
-        return jax.numpy.hstack([results.token, *(one.mean(axis=(1, 2)) for one in maps)])
+        earlier_maps = [results.earlier[int(depth * len(results.earlier))] for depth in self.depths]
+        means = [feature_map.mean(axis=(1, 2)) for feature_map in (results.map, *earlier_maps)]
+        return jax.numpy.hstack([results.token, *means])
 
     def around_the_evidence(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The map that Grad-CAM reads, and this layer's output as a function of it."""
         if not self.graph.evaluation.evidence:
             raise KitError(NO_MAP)
-        values, run = {name: one.value for name, one in self.by_name().items()}, jax.jit(self.graph.run)
+        values = {name: variable.value for name, variable in self.by_name().items()}
+        run = jax.jit(self.graph.run)
 
         def rest(evidence: Tensor) -> Tensor:
-            return self._output_of(run(values, images, evidence=evidence))
+            return self.output_of(run(values, images, evidence=evidence))
 
         return run(values, images).evidence, rest
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         if self.token and self.graph.map_shape:
             return input_shape[0], (2 + len(self.depths)) * self.graph.map_shape[-1]
-        return (input_shape[0], *([self.graph.channels] if self.pooled else self.graph.map_shape or ()))
+        if self.pooled:
+            return input_shape[0], self.graph.channels
+        return (input_shape[0], *(self.graph.map_shape or ()))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -101,6 +112,29 @@ class Translated(keras.layers.Layer):
             "token": self.token,
             "depths": self.depths,
         }
+
+
+class WithItsMap(keras.layers.Layer):
+    """Gives what a `Translated` gives, and its last feature map."""
+
+    def __init__(self, translated: Translated) -> None:
+        super().__init__()
+        graph = translated.graph
+        if not graph.map_shape or (graph.layout == "tokens" and not graph.evaluation.map):
+            raise KitError(NO_MAP)
+        self.translated = translated
+        self.built = True
+
+    def call(self, images: Tensor, training: bool = False) -> list[Tensor]:
+        results = self.translated.results(images, training)
+        return [
+            self.translated.output_of(results),
+            results.hidden_map if results.map is None else results.map,
+        ]
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> list[tuple[int | None, ...]]:
+        of_map = (input_shape[0], *(self.translated.graph.map_shape or ()))
+        return [self.translated.compute_output_shape(input_shape), of_map]
 
 
 class TranslatedBackbone(Backbone):
@@ -122,8 +156,9 @@ class TranslatedBackbone(Backbone):
         if callable(self._config.backbone):
             refuse_other_weights(weights)
         translation = self._translation or _translate(self._config)
-        arrays, variables = translation.arrays, model.get_layer("translated").by_name()
-        if any(name not in arrays or arrays[name].shape != one.shape for name, one in variables.items()):
+        arrays = translation.arrays
+        variables = model.get_layer("translated").by_name()
+        if any(name not in arrays or arrays[name].shape != variables[name].shape for name in variables):
             raise KitError(
                 "The backbone that PyTorch gives here is not the one that this run began with. Install the "
                 "versions of torch, timm or transformers that it began with, or choose another `out`."
@@ -136,12 +171,17 @@ class TranslatedBackbone(Backbone):
 
     def blocks(self, model: keras.Model) -> Blocks:
         layer = model.get_layer("translated")
-        return [(weight.block, [one]) for weight, one in zip(layer.graph.weights, layer.arrays, strict=True)]
+        pairs = zip(layer.graph.weights, layer.arrays, strict=True)
+        return [(weight.block, [variable]) for weight, variable in pairs]
 
     def export(self, model: keras.Model, path: Path) -> None:
-        layer, config = model.get_layer("translated"), self._config
-        own = ((name, one) for name, one in layer.by_name().items() if name.startswith("network."))
-        trained = {name.removeprefix("network."): np.asarray(one.value) for name, one in own}
+        layer = model.get_layer("translated")
+        config = self._config
+        trained = {
+            name.removeprefix("network."): np.asarray(variable.value)
+            for name, variable in layer.by_name().items()
+            if name.startswith("network.")
+        }
         if callable(config.backbone):
             with atomic(path) as partial:
                 require("safetensors.numpy", "Exporting").save_file(trained, partial)
@@ -150,8 +190,9 @@ class TranslatedBackbone(Backbone):
             translations.save_for_pytorch(request, trained, path)
 
     def freeze(self, model: keras.Model, share: float) -> set[int]:
-        frozen, layer = super().freeze(model, share), model.get_layer("translated")
-        layer.frozen = frozenset(name for name, one in layer.by_name().items() if id(one) in frozen)
+        frozen = super().freeze(model, share)
+        layer = model.get_layer("translated")
+        layer.frozen = frozenset(name for name, variable in layer.by_name().items() if id(variable) in frozen)
         return frozen
 
 
@@ -159,23 +200,25 @@ def _translate(config: Config, earlier: str | None = None) -> Translation:
     shape = shape_of(config)
     if callable(config.backbone):
         return translations.of_function(config.backbone, lambda: call_function(config), shape, config.seed)
-    weights, file = config.weights, None
-    marks = () if weights in (None, "auto") else ("run.json", "blend.json")
-    if any(os.path.isfile(local_path("weights", weights) / mark) for mark in marks):
+    weights = config.weights
+    if weights not in (None, "auto") and _is_a_run_or_probe(weights):
         weights = None  # An earlier run or a probe brings its own.
+    file = None
     if weights not in (None, "auto"):
         file = _timm_file(config.backbone, weights)
-    elif (
-        weights
-        and config.backbone.startswith(TIMM)
-        and (folder := translations.local_folder(config.backbone))
-    ):
-        file = _only_file(folder)
+    elif weights and config.backbone.startswith(TIMM):
+        folder = translations.local_folder(config.backbone)
+        file = _only_file(folder) if folder else None
     seed = config.seed if weights is None else 0
     request = Request(config.backbone, shape, weights is not None, file, config.drop_path, seed)
     if earlier:
         request = request._replace(built_with=_built_with(Graph.from_json(earlier)))
     return translations.of_name(request)
+
+
+def _is_a_run_or_probe(weights: str) -> bool:
+    folder = local_path("weights", weights)
+    return any(os.path.isfile(folder / mark) for mark in ("run.json", "blend.json"))
 
 
 def _built_with(graph: Graph) -> dict[str, Any]:
@@ -184,7 +227,7 @@ def _built_with(graph: Graph) -> dict[str, Any]:
 
 
 def _only_file(folder: Path) -> str:
-    """Left to itself, timm would take the first of several."""
+    """The folder's one weight file. Several are refused, because timm would silently take the first."""
     files = list(folder.glob(HUB_FILE)) or list(folder.glob("*.safetensors"))
     if len(files) != 1:
         raise KitError(

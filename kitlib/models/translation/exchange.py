@@ -38,11 +38,12 @@ class Translation:
     def load(cls, path: Path) -> "Translation":
         with np.load(path) as file:
             graph, names, scaling, licence = json.loads(file["notes"].tobytes())
-            return cls(graph, {name: file[f"arr_{n}"] for n, name in enumerate(names)}, scaling, licence)
+            arrays = {name: file[f"arr_{number}"] for number, name in enumerate(names)}
+            return cls(graph, arrays, scaling, licence)
 
     @classmethod
     def cached(cls, path: Path) -> "Translation | None":
-        """A damaged file counts as none."""
+        """The translation in that file, or None if the file is missing or damaged."""
         with suppress(OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile):
             return cls.load(path)
         return None

@@ -19,8 +19,9 @@ from kitlib.models.translation.operations import OPERATIONS
 
 Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[Any, ...]]
-_EXPORTED_BATCH, _CHECKED_BATCH = 3, 4  # They differ, so that the check finds a batch size in the graph.
-# Of the largest feature. In training, batch norm over a few images magnifies rounding.
+_EXPORTED_BATCH = 3
+_CHECKED_BATCH = 4  # Another size, so that the check notices a batch size that is fixed in the graph.
+# As shares of the largest feature. In training, batch norm over a few images magnifies rounding.
 _TOLERANCE = {"evaluation": 1e-3, "training": 1e-2}
 _MOST_SPECIAL_TOKENS = 16
 # PyTorch would split these into smaller operations, which JAX runs more slowly.
@@ -37,7 +38,8 @@ class Features(torch.nn.Module):
 
     def __init__(self, network: torch.nn.Module, bgr: bool = False, **options: Any) -> None:
         super().__init__()
-        self.network, self.options = network, options
+        self.network = network
+        self.options = options
         self.bgr = bgr
 
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -47,25 +49,32 @@ class Features(torch.nn.Module):
         if hasattr(network, "forward_features") and hasattr(network, "forward_head"):
             last = network.forward_features(images)
             pooled = network.forward_head(last)
-        elif hasattr(last := network(images, **self.options), "last_hidden_state"):
-            last, pooled = last.last_hidden_state, getattr(last, "pooler_output", None)
-            if pooled is not None:
-                pooled = pooled.flatten(1)
-            elif hasattr(getattr(network, "embeddings", None), "cls_token"):
-                pooled = last[:, 0]
         else:
-            pooled = last
-        found = {"features": (pooled, (2,)), "map": (last, (3, 4))}
-        return {name: x for name, (x, ranks) in found.items() if getattr(x, "ndim", None) in ranks}
+            output = network(images, **self.options)
+            if hasattr(output, "last_hidden_state"):
+                last = output.last_hidden_state
+                pooled = getattr(output, "pooler_output", None)
+                if pooled is not None:
+                    pooled = pooled.flatten(1)
+                elif hasattr(getattr(network, "embeddings", None), "cls_token"):
+                    pooled = last[:, 0]
+            else:
+                last = pooled = output
+        results = {}
+        if getattr(pooled, "ndim", None) == 2:
+            results["features"] = pooled
+        if getattr(last, "ndim", None) in (3, 4):
+            results["map"] = last
+        return results
 
 
 def translate(model: Features, shape: tuple[int, int], title: str) -> tuple[Graph, Arrays]:
     graph, arrays = export(model, shape, title)
     images = np.random.default_rng(0).standard_normal((_CHECKED_BATCH, *shape, 3), np.float32)
     for mode, tolerance in _TOLERANCE.items():
-        own = copy.deepcopy(model).train(mode == "training")  # Training moves batch norm's statistics.
+        reference = copy.deepcopy(model).train(mode == "training")  # Training moves batch norm's statistics.
         with torch.no_grad(), Steady():
-            results = own(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
+            results = reference(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
         expected = results["features" if graph.channels else "map"].numpy()
         with jax.default_matmul_precision("float32"):
             found = jax.jit(graph.run, static_argnums=2)(arrays, images, mode == "training")
@@ -81,17 +90,19 @@ def translate(model: Features, shape: tuple[int, int], title: str) -> tuple[Grap
     return graph, arrays
 
 
-def difference(found: Any, expected: Any) -> float:
+def difference(found: jax.Array | np.ndarray, expected: jax.Array | np.ndarray) -> float:
+    """The largest difference, as a share of the largest expected value."""
     if found.shape != expected.shape:
         return math.inf
     return float(np.abs(np.asarray(found) - expected).max() / max(np.abs(expected).max(), 1e-30))
 
 
 class Steady(TorchDispatchMode):
-    """PyTorch without chance, as `Graph.run` is without a key."""
+    """Replaces PyTorch's random draws with the fixed ones that `Graph.run` uses when it has no key."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **kwargs or {}), str(function).split(".")[1]
+        result = function(*args, **kwargs or {})
+        name = str(function).split(".")[1]
         if name in ("bernoulli", "bernoulli_", "rand", "rand_like"):
             result.fill_(STEADY_DRAW if name.startswith("rand") else 1)
         elif name in ("uniform", "uniform_"):
@@ -108,14 +119,18 @@ def export(model: Features, shape: tuple[int, int], title: str) -> tuple[Graph, 
     if not (evaluation.features or evaluation.map):
         raise KitError(f"{title} must give one tensor: [batch, channels], a feature map, or tokens.")
     last = evaluation.map or _last_map(evaluation, shapes)
-    layout, map_shape = _layout(model.network, shapes[last][1:], shape) if last else ("channels_first", None)
+    layout = "channels_first"
+    map_shape = None
+    if last:
+        layout, map_shape = _layout(model.network, shapes[last][1:], shape)
     if not (map_shape or evaluation.features):
         raise KitError(f"The tokens of {title} form no grid, so they cannot be pooled. Let it pool them.")
     evidence = _before_the_last_attention(evaluation, shapes) if layout == "tokens" else last
     if map_shape:
         evaluation = replace(evaluation, evidence=evidence)
     else:
-        training, evaluation = replace(training, map=None), replace(evaluation, map=None)
+        training = replace(training, map=None)
+        evaluation = replace(evaluation, map=None)
     read = (name for node in (*evaluation.nodes, *training.nodes) for name in sources(node))
     arrays = {name: _array(tensors[name]) for name in (*read, *training.updates) if name in tensors}
     channels = int(shapes[evaluation.features][1]) if evaluation.features else None
@@ -125,20 +140,10 @@ def export(model: Features, shape: tuple[int, int], title: str) -> tuple[Graph, 
 def _export_mode(
     model: Features, shape: tuple[int, int], title: str, tensors: dict[str, torch.Tensor]
 ) -> tuple[Mode, Shapes]:
-    """Adds what the mode reads to `tensors`."""
-    images = torch.zeros(_EXPORTED_BATCH, 3, *shape)
-    with _explaining(title, shape):
-        with torch.no_grad():
-            outputs = list(copy.deepcopy(model)(images))
-        any_batch = ({0: torch.export.Dim.AUTO},)
-        program = torch.export.export(model, (images,), dynamic_shapes=any_batch, strict=False)
-        table = torch.export.default_decompositions()
-        for operation in list(table.keys()):
-            if str(operation).removeprefix("aten.").removesuffix(".default") in _KEPT_WHOLE:
-                del table[operation]
-        program = program.run_decompositions(table)
-
-    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    """Export the model in its present mode, and add the weights that it reads to `tensors`."""
+    program, outputs = _exported_program(model, shape, title)
+    signature = program.graph_signature
+    stored = {**program.state_dict, **program.constants}
     names = {}
     for spec in signature.input_specs:
         name = IMAGES if spec.target is None else spec.target
@@ -154,16 +159,41 @@ def _export_mode(
         for spec in signature.output_specs
         if spec.kind.name == "BUFFER_MUTATION" and model.training and stored[spec.target].is_floating_point()
     }
-    needed, nodes = {*results.values(), *updates.values()}, []
-    for node in reversed(program.graph.nodes):
-        if node.op == "call_function" and node.name in needed:
-            needed.update(source.name for source in node.all_input_nodes)
-            nodes.append(node)
-    if missing := sorted({str(node.target) for node in nodes if _operation(node) not in OPERATIONS}):
+    nodes = _nodes_behind(program, {*results.values(), *updates.values()})
+    missing = sorted({str(node.target) for node in nodes if _operation(node) not in OPERATIONS})
+    if missing:
         raise KitError(f"{title} uses what the kit cannot translate: {some(missing)}. Use another backbone.")
     shapes = {node.name: tuple(getattr(node.meta.get("val"), "shape", ())) for node in nodes}
     translated = [_node(node, names) for node in reversed(nodes)]
     return Mode(translated, results.get("features"), results.get("map"), None, updates), shapes
+
+
+def _exported_program(
+    model: Features, shape: tuple[int, int], title: str
+) -> tuple[torch.export.ExportedProgram, list[str]]:
+    """PyTorch's own export for any batch size, and the names of its outputs."""
+    images = torch.zeros(_EXPORTED_BATCH, 3, *shape)
+    with _explaining(title, shape):
+        with torch.no_grad():
+            outputs = list(copy.deepcopy(model)(images))
+        any_batch = ({0: torch.export.Dim.AUTO},)
+        program = torch.export.export(model, (images,), dynamic_shapes=any_batch, strict=False)
+        table = torch.export.default_decompositions()
+        for operation in list(table.keys()):
+            if str(operation).removeprefix("aten.").removesuffix(".default") in _KEPT_WHOLE:
+                del table[operation]
+        return program.run_decompositions(table), outputs
+
+
+def _nodes_behind(program: torch.export.ExportedProgram, results: set[str]) -> list[torch.fx.Node]:
+    """The operations that these results depend on, from the last to the first."""
+    needed = set(results)
+    nodes = []
+    for node in reversed(program.graph.nodes):
+        if node.op == "call_function" and node.name in needed:
+            needed.update(source.name for source in node.all_input_nodes)
+            nodes.append(node)
+    return nodes
 
 
 @contextmanager
@@ -180,7 +210,7 @@ def _explaining(title: str, shape: tuple[int, int]) -> Iterator[None]:
 
 
 def _operation(node: torch.fx.Node) -> str:
-    """As "max.dim" or, where the overload makes no difference, "add"."""
+    """The node's name in OPERATIONS: with its overload ("max.dim") where that matters, else bare ("add")."""
     name = str(node.target)
     if name.startswith("aten."):
         name = name.removeprefix("aten.").lstrip("_")
@@ -194,20 +224,25 @@ def _node(node: torch.fx.Node, names: Mapping[str, str]) -> Node:
         if isinstance(value, torch.fx.Node):
             return {"of": names.get(value.name, value.name)}
         if isinstance(value, list | tuple):
-            return [plain(one) for one in value]
+            return [plain(item) for item in value]
         if isinstance(value, torch.dtype):
             return _dtype(value)
-        return {"number": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"number": str(value)}
+        return value
 
     options = {name: plain(value) for name, value in node.kwargs.items() if name not in _ABOUT_MEMORY}
     # A norm that is written out in means and roots is known by its module's class.
-    _, owner = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    owner = modules[-1][1] if modules else ""
     in_a_norm = str(owner).endswith(("Norm", "Norm2d"))
     return Node(node.name, _operation(node), plain(node.args), options, in_a_norm)
 
 
 def _dtype(dtype: torch.dtype) -> str:
-    return "float32" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int32"
+    if dtype.is_floating_point:
+        return "float32"
+    return "bool" if dtype == torch.bool else "int32"
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
@@ -215,8 +250,9 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _last_map(mode: Mode, shapes: Shapes) -> str | None:
-    """Of a network that shows only its pooled features."""
-    of_images, last = {IMAGES}, None
+    """The name of the last feature map inside a network that gives only its pooled features."""
+    of_images = {IMAGES}
+    last = None
     for node in mode.nodes:
         if of_images.intersection(sources(node)) and node.operation != "sym_size":
             of_images.add(node.name)
@@ -231,32 +267,42 @@ def _attentions(mode: Mode) -> list[int]:
 
 
 def _before_the_last_attention(mode: Mode, shapes: Shapes) -> str | None:
-    """After it, the patches no longer reach the class token, and Grad-CAM would find nothing in them."""
-    for node in reversed(mode.nodes[: max(_attentions(mode), default=0)]):
+    """The name of the normed tokens that enter the last attention.
+
+    After it, the patches no longer reach the class token, and Grad-CAM would find nothing in them.
+    """
+    last_attention = max(_attentions(mode), default=0)
+    for node in reversed(mode.nodes[:last_attention]):
         is_normed = node.operation == "getitem" or node.in_a_norm
         if is_normed and mode.map and shapes[node.name][1:] == shapes[mode.map][1:]:
             return node.name
     return mode.map
 
 
-def _layout(network: Any, sizes: tuple[int, ...], image: tuple[int, int]) -> tuple[str, list[int] | None]:
+def _layout(
+    network: torch.nn.Module, sizes: tuple[int, ...], image: tuple[int, int]
+) -> tuple[str, list[int] | None]:
     """How the last map is laid out, and its height, width and channels if it has those."""
     sizes = tuple(map(int, sizes))
     if len(sizes) == 3:
-        last = getattr(network, "output_fmt", None) == "NHWC"
-        if last or sizes[0] != sizes[2] == getattr(network, "num_features", None):
+        says_so = getattr(network, "output_fmt", None) == "NHWC"
+        ends_in_channels = sizes[0] != sizes[2] and sizes[2] == getattr(network, "num_features", None)
+        if says_so or ends_in_channels:
             return "channels_last", list(sizes)
         return "channels_first", [*sizes[1:], sizes[0]]
     patches = sizes[0] - getattr(network, "num_prefix_tokens", 0)
     patches -= getattr(getattr(network, "config", None), "num_register_tokens", 0)
-    grids = ([side // patch for side in image] for patch in range(1, min(image) + 1))
-    grid = next((grid for grid in grids if 0 <= patches - math.prod(grid) <= _MOST_SPECIAL_TOKENS), None)
-    return "tokens", grid and [*grid, sizes[1]]
+    for patch in range(1, min(image) + 1):
+        grid = [side // patch for side in image]
+        if 0 <= patches - math.prod(grid) <= _MOST_SPECIAL_TOKENS:
+            return "tokens", [*grid, sizes[1]]
+    return "tokens", None
 
 
 def _weights(model: Features, arrays: Arrays) -> list[Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    trained = {name for name, one in model.named_parameters(remove_duplicate=False) if one.requires_grad}
+    parameters = model.named_parameters(remove_duplicate=False)
+    trained = {name for name, parameter in parameters if parameter.requires_grad}
     layers = (
         *(torch.nn.Linear, torch.nn.MultiheadAttention, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d),
         *(torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d),
@@ -266,7 +312,12 @@ def _weights(model: Features, arrays: Arrays) -> list[Weight]:
     blocks = _blocks(modules, kernels)
 
     def weight(name: str, array: np.ndarray) -> Weight:
-        kind = "kernel" if name in kernels else "parameter" if name in trained else "buffer"
+        if name in kernels:
+            kind = "kernel"
+        elif name in trained:
+            kind = "parameter"
+        else:
+            kind = "buffer"
         block = next((block for block in blocks if f"{name}.".startswith(f"{block}.")), None)
         return Weight(name, list(array.shape), array.dtype.name, kind, block)
 

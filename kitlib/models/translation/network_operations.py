@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kitlib.models.attention import attend
 from kitlib.models.convolutions import depthwise_conv, pointwise_conv, widened
 from kitlib.models.training_batch import moments
 
@@ -28,16 +30,21 @@ def convolution(
     groups: int,
 ) -> Array:
     rank = x.ndim - 2
-    stride, padding, dilation = (_each(sizes, rank) for sizes in (stride, padding, dilation))
-    pads, spread = tuple((one, one) for one in padding), None
+    stride = _each(stride, rank)
+    padding = _each(padding, rank)
+    dilation = _each(dilation, rank)
+    pads = tuple((pad, pad) for pad in padding)
+    spread = None
     if transposed:  # It is a convolution of the spread-out input with the mirrored kernel.
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), range(2, x.ndim))
         margins = zip(weight.shape[2:], dilation, padding, _each(output_padding, rank), strict=True)
         reaches = ((gap * (side - 1) - pad, more) for side, gap, pad, more in margins)
         pads = tuple((reach, reach + more) for reach, more in reaches)
-        spread, stride = stride, (1,) * rank
-    x, kernel = jnp.moveaxis(x, 1, -1), weight.transpose(*range(2, x.ndim), 1, 0)
+        spread = stride
+        stride = (1,) * rank
+    x = jnp.moveaxis(x, 1, -1)
+    kernel = weight.transpose(*range(2, x.ndim), 1, 0)
     side = len(kernel)
     plain = not transposed and dilation == (1, 1) and kernel.shape[1] == side and stride[0] == stride[1]
     if plain and groups == x.shape[-1] == len(weight) and side <= _WIDEST_SHIFTED:
@@ -55,6 +62,19 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return _affine(x @ weight.T, None, bias)
 
 
+@jax.custom_jvp
+def gelu(x: Array) -> Array:
+    """The exact one. JAX's own gradient would keep several arrays of a transformer's largest size."""
+    return jax.nn.gelu(x, approximate=False)
+
+
+@gelu.defjvp
+def _gelu_tangent(inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    x = widened(inputs[0])
+    slope = (1 + lax.erf(x / math.sqrt(2))) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return gelu(*inputs), tangents[0] * slope.astype(tangents[0].dtype)
+
+
 def attention(
     draw: Callable[..., Array],
     query: Array,
@@ -69,11 +89,11 @@ def attention(
     if is_causal or enable_gqa:
         raise NotImplementedError("causal or grouped attention")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = widened(query @ key.swapaxes(-1, -2)) * scale
-    if attn_mask is not None:
-        scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
-    shares = jax.nn.softmax(scores).astype(value.dtype)
-    return (dropout(draw, shares, dropout_p)[0] if dropout_p else shares) @ value
+
+    def dropped(shares: Array, block: Array | None) -> Array:
+        return dropout(partial(draw, part=block), shares, dropout_p)[0]
+
+    return attend(query, key, value, attn_mask, scale, dropped if dropout_p else None)
 
 
 def dropout(draw: Callable[..., Array], x: Array, p: float, train: bool | None = True) -> tuple[Array, Array]:
@@ -86,12 +106,14 @@ def batch_norm(
 ) -> tuple[Any, ...]:
     """`mean` and `variance` are the running statistics, and the last two results are the new ones."""
     x = jnp.moveaxis(x, 1, -1)
-    running_mean, running_var = mean, variance
+    running_mean = mean
+    running_var = variance
     if training:
         mean, variance, count = moments(x, range(x.ndim - 1))
         if running_mean is not None:
             running_mean += momentum * (mean - running_mean)
-            running_var += momentum * (variance * (count / (count - (count > 1))) - running_var)
+            degrees_of_freedom = count - (count > 1)  # A single value would leave none to divide by.
+            running_var += momentum * (variance * (count / degrees_of_freedom) - running_var)
     x = _affine((x - mean) * lax.rsqrt(variance + eps), weight, bias)
     return jnp.moveaxis(x, -1, 1), None, None, running_mean, running_var
 
@@ -141,16 +163,22 @@ def avg_pool(
     sums = lax.reduce_window(x, 0.0, lax.add, *_windows(x, kernel_size, stride, padding, ceil_mode))
     counts = []
     for axis in (-2, -1):
-        side, step, pad = (_each(sizes, 2)[axis] for sizes in (kernel_size, stride or kernel_size, padding))
-        starts, margin = np.arange(sums.shape[axis]) * step - pad, pad * count_include_pad
+        side = _each(kernel_size, 2)[axis]
+        step = _each(stride or kernel_size, 2)[axis]
+        pad = _each(padding, 2)[axis]
+        starts = np.arange(sums.shape[axis]) * step - pad
+        margin = pad if count_include_pad else 0
         counts.append(np.minimum(starts + side, x.shape[axis] + margin) - np.maximum(starts, -margin))
     return sums / jnp.asarray(divisor_override or np.outer(*counts), x.dtype)
 
 
 def adaptive_avg_pool(x: Array, output_size: Sizes) -> Array:
     def shares(old: int, new: int) -> np.ndarray:
-        cell, part = np.arange(old), np.arange(new)[:, None]
-        inside = (cell >= part * old // new) & (cell < -(-(part + 1) * old // new))
+        cell = np.arange(old)
+        part = np.arange(new)[:, None]
+        start = part * old // new
+        end = -(-(part + 1) * old // new)  # Rounded up.
+        inside = (cell >= start) & (cell < end)
         return inside / inside.sum(axis=1, keepdims=True)
 
     if max(output_size) == 1:
@@ -161,12 +189,13 @@ def adaptive_avg_pool(x: Array, output_size: Sizes) -> Array:
 def resize(
     method: str, x: Array, size: Sizes | None, align_corners: bool, factors: Sequence[float] | None = None
 ) -> Array:
-    """As two matrix products, since a TPU is slow to gather."""
+    """Resize by two matrix products, since a TPU is slow to gather."""
 
     def shares(old: int, new: int, step: float) -> np.ndarray:
         cells = np.arange(new)
         if method == "nearest":
-            return np.eye(old)[np.floor(np.float32(cells) * np.float32(step)).astype(int).clip(max=old - 1)]
+            nearest = np.floor(np.float32(cells) * np.float32(step)).astype(int)
+            return np.eye(old)[nearest.clip(max=old - 1)]
         places = np.linspace(0, old - 1, new) if align_corners else (cells + 0.5) * step - 0.5
         taps = np.floor(places)[:, None] + np.arange(-1, 3)
         far = np.abs(taps - places[:, None])
@@ -190,7 +219,9 @@ def _resampled(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
     return jnp.einsum("...hw,ih,jw->...ij", x, jnp.asarray(rows, x.dtype), jnp.asarray(columns, x.dtype))
 
 
-def _windows(x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> tuple[Any, Any, Any]:
+def _windows(
+    x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
+) -> tuple[Sizes, Sizes, Sequence[tuple[int, int]]]:
     """A pool's sides, steps and padding, for every axis."""
     axes = zip(x.shape[-2:], _each(kernel, 2), _each(stride or kernel, 2), _each(padding, 2), strict=True)
     untouched = [(1, 1, (0, 0))] * (x.ndim - 2)
@@ -199,7 +230,7 @@ def _windows(x: Array, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: 
 
 
 def _window(size: int, side: int, step: int, pad: int, ceil_mode: bool) -> tuple[int, int, tuple[int, int]]:
-    """The same for one axis, without the part of the window that never meets the map."""
+    """A pool's side, step and padding on one axis, less the part of the window that never meets the map."""
     travel = (size + 2 * pad - side + (step - 1 if ceil_mode else 0)) // step * step
     if travel >= size + pad:  # A last window that would start in the padding is left out.
         travel -= step

@@ -30,6 +30,7 @@ def _variance(x: Array, axis: Any, keepdims: bool, correction: float | None = No
 
 
 def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that applies `index` to the axis `dim` alone."""
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
@@ -41,12 +42,13 @@ def _slice(x: Array, dim: int = 0, start: int | None = None, end: int | None = N
 def _slice_scatter(
     x: Array, source: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Array:
-    return x.at[_along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))].set(source)
+    start, end, step = slice(start, end, step).indices(x.shape[dim])
+    return x.at[_along(x, dim, slice(start, end, step))].set(source)
 
 
 def _expand(x: Array, sizes: Sizes, implicit: bool = False) -> Array:
-    own = (1,) * (len(sizes) - x.ndim) + x.shape
-    return jnp.broadcast_to(x, [old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
+    shape = (1,) * (len(sizes) - x.ndim) + x.shape
+    return jnp.broadcast_to(x, [old if new == -1 else new for old, new in zip(shape, sizes, strict=True)])
 
 
 def _pad(x: Array, pad: Sizes, value: float = 0) -> Array:
@@ -56,7 +58,8 @@ def _pad(x: Array, pad: Sizes, value: float = 0) -> Array:
 
 
 def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
-    return jnp.stack([_slice(x, dim, cell, x.shape[dim] - size + cell + 1, step) for cell in range(size)], -1)
+    cells = [_slice(x, dim, cell, x.shape[dim] - size + cell + 1, step) for cell in range(size)]
+    return jnp.stack(cells, -1)
 
 
 def _places(indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -85,7 +88,9 @@ _AS_IN_NUMPY = (
     "bitwise_or matmul maximum minimum reciprocal remainder round sign sin sqrt tanh where"
 )
 _AS_IN_PYTHON = "eq floordiv ge getitem gt le lt mod mul ne neg pow truediv"
-# Under bfloat16, these get their arguments in float32.
+# In float16, whose largest number is 65,504, these get their arguments in float32 too.
+OF_WIDE_RANGE = ("pow", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sum", "mean", "adaptive_avg_pool2d")
+# In half precision, these get their arguments in float32.
 PRECISE: dict[str, Callable[..., Any]] = {
     "softmax": lambda x, dim, half_to_float: jax.nn.softmax(x, dim),
     "log_softmax": lambda x, dim, half_to_float: jax.nn.log_softmax(x, dim),
@@ -143,7 +148,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         scale * jnp.where(x > 0, x, jax.nn.elu(x * input_scale, alpha))
     ),
     "softplus": lambda x, beta=1, threshold=20: jax.nn.softplus(beta * x) / beta,
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x) if approximate == "tanh" else network.gelu(x),
     "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
     # Layers
     "convolution": network.convolution,

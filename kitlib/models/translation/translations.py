@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from kitlib.hardware import machine
 from kitlib.hardware.hosts import say
 from kitlib.identity.digests import function_digest
 from kitlib.models.translation.exchange import Request, Translation
+
+if TYPE_CHECKING:
+    import torch
 
 _TORCH = ("torch", "torchvision")  # A platform's own builds, which an install must not replace.
 _LIBRARIES = (*_TORCH, "timm", "transformers")
@@ -36,13 +39,14 @@ def local_folder(backbone: str) -> Path | None:
 
 
 def of_name(request: Request) -> Translation:
-    """A child process exports it, so this one never loads PyTorch."""
+    """The translation of a named backbone. A child process exports it, so this one never loads PyTorch."""
     _require_libraries(request)
     folder = local_folder(request.backbone)
     files = [*folder.glob("*.json"), *folder.glob("*.safetensors")] if folder else []
     if request.file:
         files += [Path(request.file), *Path(request.file).parent.glob("config.json")]
-    path = _cache_file(request, [(file.name, file_checksum(file)) for file in sorted(set(files))])
+    checksums = [(file.name, file_checksum(file)) for file in sorted(set(files))]
+    path = _cache_file(request, checksums)
     if found := Translation.cached(path):
         return found
     say(_ANNOUNCEMENT.format(request.backbone))
@@ -51,10 +55,11 @@ def of_name(request: Request) -> Translation:
 
 
 def save_for_pytorch(request: Request, trained: dict[str, np.ndarray], path: Path) -> None:
-    """The library's whole state_dict, which also has entries that no feature depends on."""
+    """Write the library's whole state_dict, which also has entries that no feature depends on."""
     _require_libraries(request)
     with tempfile.TemporaryDirectory() as scratch:
-        Translation("", trained, [], None).save(source := Path(scratch) / "trained.npz")
+        source = Path(scratch) / "trained.npz"
+        Translation("", trained, [], None).save(source)
         _in_a_child(request, path, str(source))
 
 
@@ -72,9 +77,10 @@ def _require_libraries(request: Request) -> None:
 def _in_a_child(request: Request, target: Path, *trained: str) -> None:
     environment = machine.child_environment(USE_TF="0")
     # Only the notebook's own process can read Colab's secrets.
-    is_local = local_folder(request.backbone)
-    if not is_local and (token := require("huggingface_hub", "Fetching a backbone").get_token()):
-        environment["HF_TOKEN"] = token
+    if not local_folder(request.backbone):
+        token = require("huggingface_hub", "Fetching a backbone").get_token()
+        if token:
+            environment["HF_TOKEN"] = token
     with tempfile.TemporaryDirectory() as scratch:
         complaint = Path(scratch) / "error.txt"
         arguments = [json.dumps(request), str(target), str(complaint), *trained]
@@ -87,7 +93,7 @@ def _in_a_child(request: Request, target: Path, *trained: str) -> None:
 
 
 def of_function(
-    function: Callable[..., Any], build: Callable[[], Any], shape: tuple[int, int], seed: int
+    function: Callable[..., Any], build: Callable[[], "torch.nn.Module"], shape: tuple[int, int], seed: int
 ) -> Translation:
     """`build` calls the user's function, which has loaded PyTorch already."""
     import torch
@@ -98,9 +104,11 @@ def of_function(
         torch.manual_seed(seed)
         module = build().float().cpu()
         # The function may read a file, which its own digest does not cover.
-        values = [hashlib.sha256(one.numpy().tobytes()).digest() for one in module.state_dict().values()]
-        path = _cache_file(function_digest(function), repr(module), values, shape)
-        if not (found := Translation.cached(path)):
+        tensors = module.state_dict().values()
+        digests = [hashlib.sha256(tensor.numpy().tobytes()).digest() for tensor in tensors]
+        path = _cache_file(function_digest(function), repr(module), digests, shape)
+        found = Translation.cached(path)
+        if found is None:
             say(_ANNOUNCEMENT.format("your backbone"))
             found = of_module(module).translated(shape, "Your backbone")
             found.save(path)
@@ -108,7 +116,7 @@ def of_function(
 
 
 def _cache_file(*identity: object) -> Path:
-    """Beside Keras's downloads. Other versions of the libraries, or of this code, translate anew."""
+    """A file beside Keras's downloads. Another version of a library, or of this code, gives another file."""
     versions = [found.version for name in _LIBRARIES for found in metadata.distributions(name=name)]
     code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
     name = hashlib.sha256(repr((identity, versions, code)).encode()).hexdigest()[:24]

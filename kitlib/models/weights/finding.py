@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import keras
 
@@ -21,8 +21,12 @@ RELEASES = {
     "convnext": "https://storage.googleapis.com/tensorflow/keras-applications/convnext/",
     "noisy-student": "https://github.com/qubvel/efficientnet/releases/download/v0.0.1/",
 }
-HUB_FILE, HUB_CONFIG = "model.safetensors", "config.json"
+HUB_FILE = "model.safetensors"
+HUB_CONFIG = "config.json"
 _SUFFIXES = (".h5", ".hdf5", ".keras", ".safetensors")
+_MOST_LEVELS = 5
+_MOST_FOLDERS_A_LEVEL = 64
+_MOST_ENTRIES_A_FOLDER = 1000
 _OFFLINE = (
     "Turn the internet on, or fetch {what} elsewhere, attach it as a Kaggle dataset and pass "
     "weights='/kaggle/input/<dataset>'."
@@ -68,8 +72,8 @@ def from_hub(source: str, with_config: bool = False) -> Path:
     return path
 
 
-def _fetch_config(hub: Any, repo: str, revision: str) -> None:
-    """A repository may have none. But it gives the input scaling, so one that is out of reach is an error."""
+def _fetch_config(hub: ModuleType, repo: str, revision: str) -> None:
+    """A repository need not have a config. One that cannot be reached is an error: it gives the scaling."""
     try:
         hub.hf_hub_download(repo, HUB_CONFIG, revision=revision)
     except hub.errors.EntryNotFoundError as error:
@@ -80,11 +84,13 @@ def _fetch_config(hub: Any, repo: str, revision: str) -> None:
 def _in_folder(folder: Path, name: str, remedy: str) -> Path:
     """The file named after the backbone, else one in a folder named after it, else the only one."""
     files = _weight_files(folder)
-    pattern = re.compile(r"[\W_]*".join(re.findall(r"[a-z]+|\d+", name)) + r"(?!\d)", re.IGNORECASE)
+    words = re.findall(r"[a-z]+|\d+", name)
+    pattern = re.compile(r"[\W_]*".join(words) + r"(?!\d)", re.IGNORECASE)
     named = [file for file in files if pattern.search(file.name)]
     named = named or [file for file in files if pattern.search(str(file.relative_to(folder)))]
     # The files with and without the classifier hold the same backbone.
-    distinct = list({str(file).replace("_notop", ""): file for file in named or files}.values())
+    by_backbone = {str(file).replace("_notop", ""): file for file in named or files}
+    distinct = list(by_backbone.values())
     if len(distinct) == 1:
         return distinct[0]
     listing = some(file.relative_to(folder) for file in distinct)
@@ -98,11 +104,12 @@ def _weight_files(folder: Path) -> list[Path]:
     """The search is bounded, because Kaggle's inputs are on a network disk and may hold a million images."""
     files: list[Path] = []
     level = [folder]
-    for _ in range(5):
+    for _ in range(_MOST_LEVELS):
         entries: list[os.DirEntry[str]] = []
-        for parent in level[:64]:
+        for parent in level[:_MOST_FOLDERS_A_LEVEL]:
             with suppress(OSError), os.scandir(parent) as scan:
-                entries += (entry for entry in islice(scan, 1000) if not entry.name.startswith("."))
+                first_entries = islice(scan, _MOST_ENTRIES_A_FOLDER)
+                entries += (entry for entry in first_entries if not entry.name.startswith("."))
         named = (entry for entry in entries if entry.name.lower().endswith(_SUFFIXES))
         files += (Path(entry) for entry in named if entry.is_file())
         level = sorted(Path(entry) for entry in entries if entry.is_dir())

@@ -7,9 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
+import keras
 import numpy as np
 
 from kitlib._errors import KitError, some
@@ -54,7 +55,7 @@ def read_weight_file(path: Path) -> WeightFile:
     )
 
 
-def _read_hdf5(source: Any) -> WeightFile:
+def _read_hdf5(source: Path | IO[bytes]) -> WeightFile:
     with h5py.File(source, "r") as file:
         root = file.get("model_weights", file)
         if _names(root, "layer_names"):
@@ -100,7 +101,8 @@ def _natural(key: str) -> tuple[str, int]:
 def _array(dataset: h5py.Dataset) -> np.ndarray:
     array = np.asarray(dataset, "float32")
     # Keras's ConvNeXt stores its depthwise kernels as grouped ones.
-    return array.swapaxes(2, 3) if array.ndim == 4 and array.shape[2] == 1 < array.shape[0] else array
+    is_grouped = array.ndim == 4 and array.shape[2] == 1 and array.shape[0] > 1
+    return array.swapaxes(2, 3) if is_grouped else array
 
 
 def _read_safetensors(path: Path) -> WeightFile:
@@ -126,22 +128,29 @@ def _read_safetensors(path: Path) -> WeightFile:
     return WeightFile(layers, architecture=described.get("architecture"), scaling=scaling)
 
 
-def fill(model: Any, file: WeightFile, scaling: list[np.ndarray], *, by_order: bool) -> None:
-    """A KitError from here says what is wrong with the file, to follow its path."""
+def fill(model: keras.Model, file: WeightFile, scaling: list[np.ndarray], *, by_order: bool) -> None:
+    """Set the model's weights from the file. The caller puts the file's path before an error's message."""
     wanted = {layer.name: _shapes(layer.weights) for layer in model.layers if layer.weights}
     del wanted["scaling"]
     values = {**_match(file, wanted, model.name, by_order), "scaling": scaling}
-    if broken := [layer for layer, arrays in values.items() if not all(np.isfinite(a).all() for a in arrays)]:
+    broken = [layer for layer, arrays in values.items() if not _are_finite(arrays)]
+    if broken:
         raise KitError(f"holds NaN or infinite weights, in {some(broken)}")
     for layer, arrays in values.items():
         model.get_layer(layer).set_weights(arrays)
+
+
+def _are_finite(arrays: list[np.ndarray]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 def is_scaling(arrays: list[np.ndarray]) -> bool:
     return _shapes(arrays) == ((3,), (3,))
 
 
-def _match(file: WeightFile, wanted: dict[str, _Shapes], name: str, by_order: bool) -> dict[str, list[Any]]:
+def _match(
+    file: WeightFile, wanted: dict[str, _Shapes], name: str, by_order: bool
+) -> dict[str, list[np.ndarray]]:
     """The file's arrays for each wanted layer: by name, or else by order, as Keras itself loads them."""
     places: dict[str, int] = {}
     for place, (layer, arrays) in enumerate(file.layers):

@@ -25,6 +25,7 @@ from kitlib.data.tables.table import FOLD
 from kitlib.hardware.clock import duration
 from kitlib.hardware.devices import check_cores, current
 from kitlib.hardware.machine import how_it_ended
+from kitlib.hardware.memory import HEADROOM, in_words
 from kitlib.inputs.batches import Pictures, TrainingBatches
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.external import External
@@ -32,9 +33,8 @@ from kitlib.inputs.keys import key
 from kitlib.inputs.pipeline import INPUT_REMEDY, SECONDS_IN_SERIES, threads_for, training_fill
 from kitlib.inputs.readers import CACHE_SHARE, Pixels, RecordImages
 from kitlib.runs.preflight import compiler
-from kitlib.runs.preflight.compiler import GIB, TARGETS, Target
+from kitlib.runs.preflight.compiler import TARGETS, Target
 
-_HEADROOM = 0.9
 _TIMED_IMAGES = 32
 _METHOD = (
     "Method: each step's operations and bytes, as the compiler counts them, at the chip's peak rates. "
@@ -73,23 +73,26 @@ class Preflight(Report):
             return [title + "not checked", str(self.reason)]
         if self.reason:
             return [title + "does not fit", self.reason]
-        limit = _in_words(TARGETS[self.target].memory)
-        used = "more than its" if self.memory_per_chip is None else f"{_in_words(self.memory_per_chip)} of"
+        limit = in_words(TARGETS[self.target].memory)
+        used = "more than its" if self.memory_per_chip is None else f"{in_words(self.memory_per_chip)} of"
+        recomputing = ", with remat" if self._figures.get("remat") else ""
         facts = (
             f"batch_size={self._config.batch_size} × {self.replicas} replica(s) at {self._config.size} px in "
-            f"{self.precision}: each chip needs {used} {limit}."
+            f"{self.precision}{recomputing}: each chip needs {used} {limit}."
         )
         if not self.fits:
             smaller = f"batch_size={self.batch_size_to_try}" if self.batch_size_to_try else "a smaller size"
             split = ", or a larger cores_per_replica" if self.replicas > 1 else ""
-            same_batch = "micro_batch_size, remat=True and shard=True save memory and keep the batch."
+            remat = "" if self._config.remat else ", remat=True"
+            same_batch = f"micro_batch_size{remat} and shard=True save memory and keep the batch."
             return [title + "does not fit", facts, f"Try {smaller}{split}, and check again. {same_batch}"]
         time = duration(3600 * (self.hours or 0))
         estimate = f"Estimate: at least {time} for {self._steps:,} steps and the predictions."
         return [title + "fits", facts, estimate, self._feeding(), _METHOD]
 
     def _feeding(self) -> str:
-        chips, host = self.images_per_second or 0, self.host_images_per_second or 0
+        chips = self.images_per_second or 0
+        host = self.host_images_per_second or 0
         behind = f"could not keep up with chips at their peak. {INPUT_REMEDY[:-1]}"
         verdict = "keeps up" if host >= chips else behind
         return (
@@ -131,13 +134,15 @@ def preflight(
     check_cores(cores_per_replica, chip.chips)
     if FOLD in check_records(train, "train").table.frame:
         check_folds(train.table)
-    examples, replicas = Examples(config, train, external), chip.chips // cores_per_replica
+    examples = Examples(config, train, external)
+    replicas = chip.chips // cores_per_replica
     test_rows = 0 if test is None else len(check_records(test, "test"))
     plans = [TrainingBatches(config, examples, fold, replicas) for fold in examples.fold_numbers()]
     steps, calls = np.sum([plan.work(test_rows=test_rows) for plan in plans], axis=0).tolist()
     precision = "bfloat16" if config.precision == "auto" else config.precision
     report = Preflight(target=target, replicas=replicas, precision=precision, _config=config, _steps=steps)
-    if not (unavailable := compiler.why_unavailable()):
+    unavailable = compiler.why_unavailable()
+    if not unavailable:
         print(f"Compiling for {target}. A large backbone takes many minutes.", flush=True)
     figures = _compile(_job(config, examples, target, cores_per_replica, not unavailable), chip)
     if "crash" in figures:
@@ -147,10 +152,11 @@ def preflight(
             return replace(
                 report, fits=False, memory_per_chip=figures["by_shapes"], reason=figures["objection"]
             )
-        needed = _in_words(figures["by_shapes"])
+        needed = in_words(figures["by_shapes"])
         room = f"\nBy shapes alone, the state and a reserve for activations take {needed} a chip."
         return replace(report, reason=f"{unavailable}{room}")
-    training, prediction = figures["training"], figures.get("prediction")
+    training = figures["training"]
+    prediction = figures.get("prediction")
     memory = training["memory"]
     if prediction and prediction["memory"]:  # Validation runs while the chip holds the training state.
         memory = max(memory, prediction["memory"] + figures["state"] - figures["weights"])
@@ -158,15 +164,19 @@ def preflight(
     if not (prediction and prediction["fits"] and memory <= chip.memory):
         smaller = smaller_batch(config.batch_size, memory, figures["state"], chip.memory)
         return replace(report, fits=False, batch_size_to_try=smaller)
-    a_step = chip.least_seconds(training["flops"], training["bytes_accessed"])
-    a_call = chip.least_seconds(prediction["flops"], prediction["bytes_accessed"])
-    hours, speed = (steps * a_step + calls * a_call) / 3600, plans[0].size * examples.width / a_step
+    step_seconds = chip.least_seconds(training["flops"], training["bytes_accessed"])
+    call_seconds = chip.least_seconds(prediction["flops"], prediction["bytes_accessed"])
+    hours = (steps * step_seconds + calls * call_seconds) / 3600
+    speed = plans[0].size * examples.width / step_seconds
     supply = _host_speed(config, examples, chip)
     return replace(report, fits=True, hours=hours, images_per_second=speed, host_images_per_second=supply)
 
 
 def _host_speed(config: Config, examples: Examples, chip: Target) -> float:
-    """From this machine's CPU time for a few images. Those that fit in the host's memory are decoded once."""
+    """The images a second that the chip's host could supply, going by this machine's CPU time for a few.
+
+    Images that fit in the host's memory are decoded only once.
+    """
     rows = np.resize(examples.by_id[:_TIMED_IMAGES], _TIMED_IMAGES)
     pixels = Pixels(RecordImages(examples.records), source_shape(config))
     fill = training_fill(config, pixels)(Pictures(rows, key(rows), key(rows)))
@@ -188,34 +198,31 @@ def _host_speed(config: Config, examples: Examples, chip: Target) -> float:
 def smaller_batch(batch_size: int, needed: int | None, fixed: int, limit: int) -> int | None:
     """What would fit if all but the `fixed` bytes shrank with the batch. TPUs like multiples of 8.
 
-    >>> smaller_batch(64, needed=33 * GIB, fixed=GIB, limit=16 * GIB)
+    >>> smaller_batch(64, needed=33, fixed=1, limit=16)
     24
     """
-    share = 0.5 if needed is None else (_HEADROOM * limit - fixed) / max(needed - fixed, 1)
+    share = 0.5 if needed is None else (HEADROOM * limit - fixed) / max(needed - fixed, 1)
     size = min(int(batch_size * share), batch_size - 1)
-    return None if size < 1 else size // 8 * 8 or size
-
-
-def _in_words(memory: int) -> str:
-    return f"{memory / GIB:.2f} GiB" if memory >= GIB else f"{memory / 2**20:.0f} MiB"
+    if size < 1:
+        return None
+    return size if size < 8 else size // 8 * 8
 
 
 def _job(config: Config, examples: Examples, target: str, cores_per_replica: int, compile: bool) -> bytes:
-    blueprint, layers = examples.blueprint(config), {}
-    if callable(config.backbone) or is_translated(config.backbone) or config.head:
+    blueprint = examples.blueprint(config)
+    layers = {}
+    if callable(config.backbone) or is_translated(config.backbone) or config.head or callable(config.fuse):
         current()
         import keras
 
         from kitlib.models.backbones import backbone_of
-        from kitlib.models.own_head import capture_head
+        from kitlib.models.own_layers import OwnLayers
 
-        architecture, (head, _) = (
-            backbone_of(config).architecture,
-            capture_head(config, examples.task.outputs),
-        )
-        blueprint = examples.blueprint(config, architecture, head)
+        architecture = backbone_of(config).architecture
+        own = OwnLayers(config, examples.task.outputs).architectures
+        blueprint = examples.blueprint(config, architecture, **own)
         registered = keras.saving.get_custom_objects().items()
-        layers = {name: layer for name, layer in registered if f'"{name}"' in f"{architecture}{head}"}
+        layers = {name: layer for name, layer in registered if f'"{name}"' in f"{architecture}{own}"}
     job = {
         "blueprint": blueprint.to_dict(),
         "functions": {"loss": config.loss, "optimizer": config.optimizer},
@@ -226,7 +233,8 @@ def _job(config: Config, examples: Examples, target: str, cores_per_replica: int
     }
     # What a notebook defines cannot be imported by the child, so it travels by value. It is never stored.
     by_value = layers or callable(config.loss) or callable(config.optimizer)
-    return (require("cloudpickle", "Checking your own functions") if by_value else pickle).dumps(job)
+    pickler = require("cloudpickle", "Checking your own functions") if by_value else pickle
+    return pickler.dumps(job)
 
 
 def _compile(job: bytes, chip: Target) -> dict[str, Any]:

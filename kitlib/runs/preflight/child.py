@@ -1,6 +1,7 @@
 """The child process: a job comes in on stdin, and the figures go to the file named in its argument."""
 
 import json
+import math
 import pickle
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ from kitlib.config.blueprint import Blueprint
 from kitlib.config.config import precision_on
 from kitlib.engine.step import TrainingStep
 from kitlib.hardware.devices import arrange
+from kitlib.hardware.memory import HEADROOM
 from kitlib.hardware.mesh import Placement
 from kitlib.runs.preflight import compiler
 
@@ -23,7 +25,8 @@ def compile_steps(job: dict[str, Any]) -> dict[str, Any]:
     keras.saving.get_custom_objects().update(job["layers"])
     blueprint = Blueprint.from_dict(job["blueprint"])
     blueprint = replace(blueprint, config=blueprint.config.replace(**job["functions"]))
-    config, chip = blueprint.config, compiler.TARGETS[job["target"]]
+    config = blueprint.config
+    chip = compiler.TARGETS[job["target"]]
     here = Placement(arrange(jax.local_devices()[:1], 1))
     footprint = TrainingStep.of_shapes(blueprint, "float32", here).footprint(chip.chips)
     figures: dict[str, Any] = {
@@ -32,12 +35,17 @@ def compile_steps(job: dict[str, Any]) -> dict[str, Any]:
         "by_shapes": footprint.needed() + footprint.reserve,
         "objection": footprint.objection(chip.memory, footprint.reserve),
     }
-    # The compiler knows the activations, so only what cannot fit without them is kept from it.
+    # Only the compiler knows the activations' size, so it gets every model that fits without them.
     if not job["compile"] or footprint.objection(chip.memory):
         return figures
     hardware = arrange(compiler.devices(chip), job["cores_per_replica"])
     step = TrainingStep(blueprint, precision_on(config, hardware), Placement(hardware))
     figures["training"] = compiler.measure(step.lower())
+    needed = figures["training"]["memory"] or math.inf
+    if config.remat == "auto" and needed > HEADROOM * chip.memory:  # As training itself would choose.
+        recomputing = compiler.measure(step.lower(remat=True))
+        if (recomputing["memory"] or math.inf) < needed:
+            figures |= {"training": recomputing, "remat": True}
     if figures["training"]["fits"]:
         figures["prediction"] = compiler.measure(step.prediction.lower())
     return figures

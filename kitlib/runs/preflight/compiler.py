@@ -1,6 +1,5 @@
 """The TPU compiler in libtpu: what it can compile for, how to start it, and what it reports."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -8,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kitlib.config.footprint import GIB
 from kitlib.hardware import machine
+from kitlib.hardware.memory import GIB, bytes_needed, bytes_taken, is_exhausted
 
-_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
+if TYPE_CHECKING:
+    import jax
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,9 @@ def why_unavailable() -> str | None:
 def _is_the_libtpu_that_jax_asks_for() -> bool:
     from packaging.requirements import Requirement
 
-    wanted = (one for one in map(Requirement, metadata.requires("jax") or ()) if one.name == "libtpu")
-    return all(one.specifier.contains(metadata.version("libtpu"), prereleases=True) for one in wanted)
+    requirements = map(Requirement, metadata.requires("jax") or ())
+    specifiers = (requirement.specifier for requirement in requirements if requirement.name == "libtpu")
+    return all(specifier.contains(metadata.version("libtpu"), prereleases=True) for specifier in specifiers)
 
 
 def run_python(
@@ -74,13 +75,15 @@ def run_python(
 @cache
 def _without_network() -> tuple[str, ...]:
     """TPU_SKIP_MDS_QUERY keeps libtpu offline. Where the system allows it, the child gets no network."""
-    for prefix in (("unshare", "-n"), ("unshare", "-rn")) if shutil.which("unshare") else ():
+    if not shutil.which("unshare"):
+        return ()
+    for prefix in (("unshare", "-n"), ("unshare", "-rn")):
         if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
             return prefix
     return ()
 
 
-def devices(target: Target) -> list[Any]:
+def devices(target: Target) -> list["jax.Device"]:
     """Chips that can be compiled for, but not run on."""
     from jax.experimental import topologies
 
@@ -91,33 +94,23 @@ def devices(target: Target) -> list[Any]:
     return list(topologies.get_topology_desc(target.topology, "tpu", **bounds).devices)
 
 
-def measure(lowered: Any) -> dict[str, Any]:
+def measure(lowered: "jax.stages.Lowered") -> dict[str, Any]:
     """Compile a step. The figures are per chip; one that does not fit has only its "memory", if that."""
     import jax
 
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_exhausted(error):
             raise
         return {"fits": False, "memory": bytes_needed(str(error))}
-    memory, cost = compiled.memory_analysis(), compiled.cost_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    memory: Any = compiled.memory_analysis()
+    cost: Any = compiled.cost_analysis()
     return {
         "fits": True,
-        "memory": held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
+        "memory": bytes_taken(compiled),
         "temporaries": memory.temp_size_in_bytes,
         "flops": cost["flops"],
         "bytes_accessed": cost["bytes accessed"],
         "text": compiled.as_text(),
     }
-
-
-def bytes_needed(message: str) -> int | None:
-    """The size in the compiler's refusal.
-
-    >>> bytes_needed("Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm.") / GIB
-    20.5
-    """
-    found = re.search(r"(?:Used |size=|temporaries \()([\d.]+)([KMGT]?)", message)
-    return int(float(found[1]) * _UNITS[found[2]]) if found else None

@@ -7,7 +7,7 @@ from PIL import Image
 import kitlib as kit
 from kitlib.data.images.decoding import decode_image
 from kitlib.data.records.records import stored_images
-from kitlib.inputs.readers import opened
+from kitlib.inputs.new_images import opened
 
 
 def boxed(image, row):

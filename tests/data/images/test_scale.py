@@ -11,7 +11,9 @@ from PIL import Image
 import kitlib as kit
 from kitlib.data.images.decoding import Preprocessing, decode_image, encode_image
 from kitlib.data.records.records import check_records_suit, stored_images
-from kitlib.inputs.readers import Pixels, RecordImages, opened
+from kitlib.data.records.writer import preprocessing_for
+from kitlib.inputs.new_images import opened
+from kitlib.inputs.readers import Pixels, RecordImages
 from tests.data.images.test_decoding import flat, npy, tiff
 from tests.data.pictures import dicom_file, encoded
 
@@ -82,6 +84,16 @@ def test_files_with_a_scale_of_their_own_keep_it(write):
         check_records_suit(write(files, "test", value_range=(0, 4095)), settings(train), "These")
     assert (pixels(write(files, "test", value_range=train)) == pixels(train)).all()
     assert pixels(write(files[2:], "test", value_range=(50, 250)))[:, 0, 0, 0].tolist() == [51, 64]
+
+
+@pytest.mark.parametrize(
+    ("levels", "value_range"), [([(250, "uint16"), (4015, "uint16")], (0, 4095)), ([(90, "uint8")], None)]
+)
+def test_the_preprocessing_is_known_without_writing(levels, value_range, write, tmp_path):
+    train = write([encoded(flat(*level)) for level in levels])
+    found = preprocessing_for(train.table, tmp_path / "train", 16)
+    written = kit.write_records(train.table, tmp_path / "train", tmp_path / "by-default", 16)
+    assert found == settings(written) and found.value_range == value_range
 
 
 def test_a_mark_for_missing_data_does_not_flatten_the_set(write):

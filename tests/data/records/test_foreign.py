@@ -321,7 +321,7 @@ def test_other_formats_reach_training(format, tmp_path):
     "pixels", [np.eye(8, dtype="uint16") * 1000, np.uint8(np.eye(8)[..., None] * [0, 255])]
 )
 def test_a_png_that_training_would_see_blank_is_refused(pixels, tmp_path):
-    with pytest.raises(KitError, match=r"nearly blank.*write_records"):
+    with pytest.raises(KitError, match=r"nearly blank.*Write new records"):
         open_records(write(tmp_path / "a.tfrec", [{"image": encoded(pixels)}]))
 
 

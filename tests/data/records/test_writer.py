@@ -127,7 +127,7 @@ def test_the_manifest_lists_ids_and_counts(write, out):
         "fit": "crop",
         "quality": 94,
         "preprocess": None,
-        "decoder": 3,
+        "decoder": 4,
         "value_range": None,
         "ranged": "given",
         "bands": None,

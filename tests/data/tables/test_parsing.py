@@ -4,7 +4,6 @@ import io
 import unicodedata
 import warnings
 import zipfile
-from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -233,20 +232,33 @@ def test_the_isic_2024_metadata(real_data):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf_16_be", "utf_16_le"])
-def test_a_guessed_encoding_is_named_and_can_be_confirmed(encoding, saved):
-    file = saved(TEXT.encode(encoding))
-    with pytest.warns(KitWarning, match=f"encoding='{encoding}'"):
-        guessed = read_table(file, "image_name").frame
-    for frame in (guessed, read_table(file, "image_name", encoding=encoding).frame):
-        pd.testing.assert_frame_equal(frame, CLEAN, check_dtype=False)
+def test_an_encoding_that_does_not_show_itself_is_asked_for_and_the_remedy_works(saved):
+    file = saved(TEXT.encode("cp1252"))
+    with pytest.raises(KitError, match='encoding="cp1252"'):
+        read_table(file, "image_name")
+    pd.testing.assert_frame_equal(
+        read_table(file, "image_name", encoding="cp1252").frame, CLEAN, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf_16_be", "utf_16_le"])
+def test_utf_16_needs_no_mark(encoding, saved):
+    pd.testing.assert_frame_equal(
+        read_table(saved(TEXT.encode(encoding)), "image_name").frame, CLEAN, check_dtype=False
+    )
+
+
+@pytest.mark.filterwarnings("error::kitlib.KitWarning")
+@pytest.mark.parametrize("name", ["€", "±±±", "Ã©", "猫"])
+def test_sound_utf_8_is_never_taken_for_another_encoding(name, saved):
+    assert read_frame(saved(f"{name},y\na,1\n".encode())).columns.tolist() == [name, "y"]
 
 
 def test_any_other_encoding_can_be_named(saved):
     file = saved("id,site\na,спина\n".encode("cp1251"))
     assert read_frame(file, encoding="cp1251")["site"].tolist() == ["спина"]
     for wrong in ("utf-8", "latin-99", 8):
-        with pytest.raises(KitError, match=f"cannot be read with encoding={wrong!r}"):
+        with pytest.raises(KitError, match=f'be read with encoding="?{wrong}'):
             read_frame(file, encoding=wrong)
 
 
@@ -335,6 +347,6 @@ def test_a_random_table_saved_in_a_random_way_reads_the_same(seed, saved):
         frame, sep=sep, decimal=pick(".", ","), lineterminator=end, index=pick(True, False), **options
     )
     data = (pick("", end, f"Export of May{end}{end}", f"sep={sep}{end}") + text).encode(encoding)
-    with pytest.warns(KitWarning, match="cp1252") if encoding == "cp1252" else nullcontext():
-        table = read_table(saved(pick(bytes, gzip.compress)(data)), "id")
+    named = encoding if encoding == "cp1252" else None
+    table = read_table(saved(pick(bytes, gzip.compress)(data)), "id", encoding=named)
     pd.testing.assert_frame_equal(table.frame, frame, check_dtype=False, check_exact=True)

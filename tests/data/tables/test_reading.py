@@ -47,14 +47,14 @@ def test_several_words_can_be_positive():
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
-        (["nevus", "melanoma", "nevus"], {}, "not clear what is positive.*positive='melanoma'"),
+        (["nevus", "melanoma", "nevus"], {}, "not clear what is positive.*positive=.melanoma"),
         ([1, 2, 1], {}, "not clear what is positive"),
         (["nevus", "melanoma"], {"positive": "mel"}, "does not occur. Choose from: melanoma, nevus"),
         ([0, None, 1], {}, "missing in row 1"),
         (["0", "1", "?"], {}, r"mixes numbers and words, as in row 2 \(\?\)"),
         ([0, 1, -1], {}, r"row 2 \(-1\)"),
         (["benign"] * 3 + ["malignant"] * 2 + ["malignant."], {}, r"a third only in row 5 \(malignant\.\)"),
-        (["a", "d"], {"classes": ["a", "b", "c"]}, r"row 1 \(d\) is not in `classes`"),
+        (["a", "d"], {"classes": ["a", "b", "c"]}, r"row 1 \(d\) is not in classes="),
     ],
 )
 def test_unclear_labels_are_refused(labels, options, message):

@@ -1,5 +1,7 @@
 """Trained backbones go back to PyTorch."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,7 @@ def from_transformers(folder):
 
 
 @pytest.mark.parametrize("library", [from_timm, from_transformers])
+@pytest.mark.program
 def test_an_exported_backbone_gives_the_kits_features_in_pytorch(library, fit, noisy, tmp_path):
     import torch
 
@@ -48,6 +51,65 @@ def test_an_exported_backbone_gives_the_kits_features_in_pytorch(library, fit, n
     with torch.no_grad():
         found = features(file)(torch.from_numpy(pixels).float().permute(0, 3, 1, 2))
     np.testing.assert_allclose(found, run.embed(noisy, 0).iloc[:8, 1:], atol=1e-4, rtol=0)
+
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+PICTURE = {"image_size": SIZE, "patch_size": 8, **SMALL}
+
+
+def loaded(*request):
+    from kitlib.models.translation.exchange import Request
+    from kitlib.models.translation.libraries import load
+
+    return load(Request(request[0], (SIZE, SIZE), *request[1:]))
+
+
+@pytest.mark.parametrize("family", ["Dinov2", "CLIP", "Siglip"])
+def test_an_export_has_the_names_of_the_librarys_own_files(family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from safetensors.numpy import load_file
+
+    kind = getattr(transformers, f"{family}Config")
+    config = kind(**PICTURE) if family == "Dinov2" else kind(vision_config=PICTURE, text_config=SMALL)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    theirs = set(load_file(tmp_path / "model.safetensors"))
+    network = loaded(f"transformers:{tmp_path}", False)
+    name, weight = next(iter(network.model.network.named_parameters()))
+    network.save_with({name: np.full(weight.shape, 7, "float32")}, tmp_path / "ours.safetensors")
+    ours = load_file(tmp_path / "ours.safetensors")
+    assert set(ours) == {key for key in theirs if family == "Dinov2" or key.startswith("vision_model.")}
+    assert sum((array == 7).all() for array in ours.values()) == 1
+
+
+def test_pickled_weights_are_refused_with_a_conversion_that_works(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "0")
+    config = transformers.Dinov2Config(**PICTURE)
+    config.save_pretrained("1")
+    torch.save(transformers.AutoModel.from_config(config).state_dict(), "1/pytorch_model.bin")
+    (tmp_path / "1/preprocessor_config.json").write_text('{"image_processor_type": "BitImageProcessor"}')
+    with pytest.raises(kit.KitError, match="only pickled weights") as refusal:
+        loaded("transformers:1", True)
+    assert os.environ["DISABLE_SAFETENSORS_CONVERSION"] == "1"
+    for line in str(refusal.value).splitlines()[1:]:
+        exec(line.strip(), {"transformers": transformers})
+    assert loaded("transformers:converted", True).described["mean"].shape == (3,)
+
+
+@pytest.mark.parametrize("licence", ["cc-by-nc-4.0", None])
+def test_the_licence_is_that_of_the_weights_or_none(licence, tmp_path):
+    from safetensors.torch import save_file
+
+    save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "model.safetensors")
+    if licence:
+        (tmp_path / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+    assert (
+        loaded("timm:test_resnet", True, str(tmp_path / "model.safetensors")).described.get("license")
+        == licence
+    )
 
 
 def test_what_cannot_be_exported_is_refused(run, tmp_path):

@@ -52,6 +52,7 @@ def test_a_notebook_on_colab_installs_timm_and_keeps_its_own_torch(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.program
 def test_a_timm_transformer_from_a_folder_at_another_size(tmp_path, capsys, monkeypatch):
     timm = pytest.importorskip("timm")
     from safetensors.torch import save_file

@@ -68,6 +68,7 @@ def load_vit(request, tmp_path, monkeypatch):
         return str(tmp_path / filename)
 
     monkeypatch.setattr("timm.models._hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     name = {"weights": "test_vit", "hf-hub": "hf-hub:owner/vit", "local-dir": f"local-dir:{tmp_path}"}
     config = kit.Config(backbone=f"timm:{name[request.param]}", size=48)
     monkeypatch.setattr(translations, "of_name", lambda asked: Exported(libraries.load(asked).model.network))

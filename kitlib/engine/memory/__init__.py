@@ -1,0 +1,1 @@
+"""Making a step fit in a device's memory."""

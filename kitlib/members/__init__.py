@@ -1,0 +1,1 @@
+"""Members: whatever predicts and can be compared, combined, saved and submitted."""

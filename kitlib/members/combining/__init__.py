@@ -1,0 +1,1 @@
+"""Members that are made of other members: blends, stacks and tuned members."""

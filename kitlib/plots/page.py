@@ -1,0 +1,100 @@
+"""`report`: a member's score, plots and doubtful rows as one page that needs no network."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from kitlib._arguments import check_type, local_path
+from kitlib._display import Report, as_html
+from kitlib._errors import KitError
+from kitlib._files import PathLike, write_bytes
+from kitlib.data.records.records import Records, check_records
+from kitlib.members.base import Member
+from kitlib.members.suspects import suspects
+from kitlib.plots.scores import confusion, fold_scores, mistakes, predicted, roc
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SUSPECTS = 20
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>
+body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }}
+img {{ max-width: 100% }}
+table {{ display: block; overflow-x: auto; border-collapse: collapse }}
+th, td {{ padding: 0.15rem 0.7rem; text-align: left; border-bottom: 1px solid #ddd }}
+</style>
+<h1>{title}</h1>
+{body}
+</html>
+"""
+
+
+@dataclass(frozen=True, repr=False)
+class Section(Report):
+    title: str
+    parts: list[str | pd.DataFrame]
+
+    def _sections(self) -> list[str | pd.DataFrame]:
+        return [self.title, *self.parts]
+
+
+def report(member: Member, out: PathLike, records: Records | None = None) -> Path:
+    """Write one HTML page about a member: its score, the plots for its task, and its first suspects.
+
+    Args:
+        member: Any member that has out-of-fold predictions.
+        out: The file to write, such as "report.html". It holds its pictures, and so works offline.
+        records: The training records. With them, the page shows the worst mistakes as pictures.
+
+    Returns:
+        The file's path.
+
+    >>> kit.report(run, "report.html", train).name
+    'report.html'
+    """
+    check_type("member", member, Member, "a member", "Pass a run, a probe, a blend or a stack.")  # type: ignore[type-abstract]
+    path = local_path("out", out)
+    write_bytes(path, page(member, None if records is None else check_records(records), {}).encode())
+    return path
+
+
+def page(member: Member, records: Records | None, more: Mapping[str, Report]) -> str:
+    """`more` are further parts by their headings, which follow the score."""
+    doubtful = suspects(member).head(_SUSPECTS)
+    plots: dict[str, Callable[[], Figure]] = {
+        "The score of each fold": partial(fold_scores, member),
+        "The ROC curve": partial(roc, member),
+        "Which classes are confused": partial(confusion, member),
+        "Predicted against true": partial(predicted, member),
+    }
+    if records is not None:
+        plots["The worst mistakes"] = partial(mistakes, member, records)
+
+    parts = {name: as_html(part) for name, part in {"The score": member, **more}.items()}
+    for name, plot in plots.items():
+        with suppress(KitError):  # Each plot refuses the tasks that it does not suit.
+            parts[name] = _picture(plot(), name)
+    first = Section("The rows whose labels the held-out predictions contradict most firmly", [doubtful])
+    parts["Suspects"] = as_html(first)
+    body = "\n".join(f"<h2>{escape(name)}</h2>\n{html}" for name, html in parts.items())
+    return _PAGE.format(title=escape(f"Report on {member.name}"), body=body)
+
+
+def _picture(figure: "Figure", description: str) -> str:
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    encoded = base64.b64encode(png.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{encoded}">'

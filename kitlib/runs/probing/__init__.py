@@ -1,0 +1,1 @@
+"""Frozen backbones: `embed` gives their features, and `probe` fits a model to those."""

@@ -1,1 +1,0 @@
-"""Blends and stacks of several models."""
