@@ -1,7 +1,10 @@
 """`python -m kitlib baseline` beside a plain script and AutoGluon, and `embed` beside PyTorch.
 
     python -m benchmarks.baseline entry <folder with the data sets> milk10k --hours 0.5
+    python -m benchmarks.baseline entry <folder with the data sets> ham10000 --hours 0.5 1 --work kept
     python -m benchmarks.baseline speed <folder with the data sets> clothing
+
+With several `--hours`, each call goes on from the last, and is compared with the first on the same resamples.
 
 A fifth of the training groups is held out as the test set. The plain script squashes pictures to 112 px,
 and fits a logistic regression to DINOv2-small's class token and mean patch, slot by slot with the table.
@@ -13,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +28,15 @@ from PIL import Image
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 from transformers import AutoModel
 
 import kitlib as kit
 from benchmarks.timing import timed
 from kitlib.config.catalog import IMAGENET_SCALING
+from kitlib.hardware.machine import cores
 
 MODEL, SIZE, BATCH = "facebook/dinov2-small", 112, 32
+RESAMPLES = 1000
 # The command's options, and the plain script's columns.
 SETS: dict[str, tuple[dict[str, str], list[str]]] = {
     "ham10000": (
@@ -75,8 +81,7 @@ def plain_script(rows: pd.DataFrame, held_out: pd.Series, images: Path, name: st
     model = LogisticRegressionCV(
         Cs=[0.001, 0.003, 0.01, 0.03], cv=3, class_weight=balanced, scoring=scoring, max_iter=500
     )
-    with threadpool_limits(1):  # On shared cores, more threads only wait for each other.
-        model.fit(x[~out], cases[options["target"]][~out])
+    model.fit(x[~out], cases[options["target"]][~out])
     pred = model.predict_proba(x[out])[:, 1] if options["metric"] == "auc" else model.predict(x[out])
     return pd.Series(pred, cases.index[out])
 
@@ -94,6 +99,7 @@ def lay_out(data: Path, name: str, share: float, work: Path) -> tuple[pd.DataFra
     sample = pd.DataFrame({key: truth.index, target: 0.5 if options["metric"] == "auc" else truth.iloc[0]})
     sample.to_csv(work / "sample_submission.csv", index=False)
     for part in ("train", "test"):
+        (work / part).unlink(missing_ok=True)
         (work / part).symlink_to((data / name / "train").absolute())
     return rows, held_out, truth
 
@@ -108,23 +114,51 @@ def submitted(program: list[Any], work: Path, out: str, **options: Any) -> pd.Se
 
 def entry(given: argparse.Namespace, work: Path) -> None:
     rows, held_out, truth = lay_out(given.data, given.name, given.share, work)
-    options = {**SETS[given.name][0], "hours": given.hours}
-    ours = [sys.executable, "-m", "kitlib", "baseline"]
-    theirs = [given.autogluon, Path(__file__).with_name("autogluon_entry.py")]
-    systems = {
-        "kit": lambda: submitted(ours, work, "kit", **options, backbone=f"transformers:{MODEL}"),
-        "plain": lambda: plain_script(rows, held_out, work / "train", given.name),
-        "autogluon": lambda: submitted(theirs, work, "autogluon", **options),
-    }
+    options = SETS[given.name][0]
     judge = {
         "auc": metrics.roc_auc_score,
         "accuracy": metrics.accuracy_score,
         "macro_f1": lambda y, pred: metrics.f1_score(y, pred, average="macro"),
     }[options["metric"]]
-    for title in given.only or ["kit", "plain", *["autogluon"] * bool(given.autogluon)]:
-        began, pred = time.monotonic(), systems[title]()
-        score = f"{options['metric']} {judge(truth, pred[truth.index]):.4f} on {len(truth):,} held-out rows"
-        print(f"{title}: {score}, in {time.monotonic() - began:.0f} s", flush=True)
+
+    def scored(title: str, system: Callable[[], pd.Series]) -> pd.Series:
+        began = time.monotonic()
+        pred = system()[truth.index]
+        score = f"{options['metric']} {judge(truth, pred):.4f} on {len(truth):,} held-out rows"
+        print(f"{title}: {score}, in {time.monotonic() - began:.0f} s on {cores()} core(s)", flush=True)
+        return pred
+
+    systems = given.only or ["kit", "plain", *["autogluon"] * bool(given.autogluon)]
+    earlier = work / "kit/submission.csv"
+    first = pd.read_csv(earlier, index_col=0)[options["target"]][truth.index] if earlier.exists() else None
+    for hours in given.hours if "kit" in systems else ():
+        ours = [sys.executable, "-m", "kitlib", "baseline"]
+        pred = scored("kit", partial(submitted, ours, work, "kit", **options, hours=hours))
+        if first is None:
+            first = pred
+        else:
+            key = options.get("case", options["id"])
+            groups = rows.groupby(key)[options.get("group", key)].first()[truth.index]
+            print(f"That minus the first entry: {paired(judge, truth, pred, first, groups)}", flush=True)
+    if "plain" in systems:
+        scored("plain", partial(plain_script, rows, held_out, work / "train", given.name))
+    if "autogluon" in systems:
+        theirs = [given.autogluon, Path(__file__).with_name("autogluon_entry.py")]
+        scored("autogluon", partial(submitted, theirs, work, "autogluon", **options, hours=given.hours[0]))
+
+
+def paired(judge: Callable, truth: pd.Series, new: pd.Series, old: pd.Series, groups: pd.Series) -> str:
+    """The difference of the scores, with a 95% interval from resampling whole groups."""
+    numbers = pd.factorize(groups)[0]
+    count = numbers.max() + 1
+    random = np.random.default_rng(0)
+    differences = []
+    for _ in range(RESAMPLES):
+        copies = np.bincount(random.integers(count, size=count), minlength=count)
+        rows = np.arange(len(truth)).repeat(copies[numbers])
+        differences.append(judge(truth.iloc[rows], new.iloc[rows]) - judge(truth.iloc[rows], old.iloc[rows]))
+    low, high = np.quantile(differences, [0.025, 0.975])
+    return f"{judge(truth, new) - judge(truth, old):+.4f} ({low:+.4f} to {high:+.4f})"
 
 
 def speed(data: Path, name: str, count: int) -> None:
@@ -143,7 +177,8 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["entry", "speed"])
     parser.add_argument("data", type=Path)
     parser.add_argument("name", choices=SETS)
-    parser.add_argument("--hours", type=float, default=0.5)
+    parser.add_argument("--hours", type=float, nargs="+", default=[0.5])
+    parser.add_argument("--work", type=Path, help="a folder to keep the entry in, and to go on from")
     parser.add_argument("--share", type=float, default=1, help="of the groups to use")
     parser.add_argument("--autogluon", metavar="PYTHON", help="of an environment with autogluon.multimodal")
     parser.add_argument(
@@ -155,4 +190,5 @@ if __name__ == "__main__":
         speed(given.data, given.name, given.images)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            entry(given, Path(folder))
+            (given.work or Path(folder)).mkdir(parents=True, exist_ok=True)
+            entry(given, given.work or Path(folder))

@@ -24,6 +24,7 @@ from kitlib.inputs.external import External as External
 from kitlib.leaks.report import audit as audit
 from kitlib.members.base import Member as Member
 from kitlib.members.combining.blend import Blend as Blend, blend as blend
+from kitlib.members.combining.calibration import Calibration as Calibration, calibrate as calibrate
 from kitlib.members.combining.stack import Stack as Stack, stack as stack
 from kitlib.members.combining.thresholds import Thresholds as Thresholds, tune_thresholds as tune_thresholds
 from kitlib.members.compare import compare as compare

@@ -8,7 +8,7 @@ from kitlib.entry import choices
 from kitlib.hardware import devices as hardware
 from kitlib.notebook import command
 from kitlib.scoring import intervals
-from tests.support import LINEAR, ROOT, SIZE, TINY, painted, python, rows
+from tests.support import LINEAR, ROOT, SIZE, TINY, painted, play, python, rows
 
 
 @pytest.fixture
@@ -104,9 +104,8 @@ def one_small_probe(simulate, monkeypatch):
     simulate(1)
     monkeypatch.setattr(intervals, "RESAMPLES", 20)
     monkeypatch.setattr(command, "_CPU_SIDE", SIZE)
-    monkeypatch.setattr(choices, "first_config", lambda backbone, shape: LINEAR)
-    for stage in ("larger_sizes", "further_probes", "what_to_tune"):
-        monkeypatch.setattr(choices, stage, lambda *_: [])
+    monkeypatch.setattr(choices, "first_configs", lambda *_: [LINEAR])
+    play(monkeypatch)
 
 
 @pytest.fixture(scope="session")

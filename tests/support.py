@@ -10,6 +10,8 @@ import pandas as pd
 from PIL import Image
 
 import kitlib as kit
+from kitlib.entry import proposing
+from kitlib.entry.trials import Trial
 
 ROOT = Path(__file__).parents[1]
 SIZE = 16
@@ -102,3 +104,25 @@ def python(*arguments, offline=False, timeout=None, **environment):
     )
     assert child.returncode == 0, child.stdout[-2000:] + child.stderr[-4000:]
     return child.stdout
+
+
+def play(monkeypatch, *changes):
+    """Have `baseline` run its first probe and then only these trials, each of which changes that probe.
+
+    One with `folds` fine-tunes it.
+    """
+
+    def propose(problem, results, machine, seconds):
+        if not results:
+            return proposing.propose(problem, results, machine, seconds)
+        first = results[0]
+        for change in map(dict, changes):
+            folds = change.pop("folds", None)
+            config = first.config.replace(**change)
+            trial = Trial(config, folds or problem.folds, "as played", folds and first.name)
+            alike = [result for result in results if result.trial.recipe == trial.recipe]
+            if not any(result.failure or set(result.folds) >= set(trial.folds) for result in alike):
+                return trial
+        return None
+
+    monkeypatch.setattr("kitlib.entry.baseline.propose", propose)

@@ -184,21 +184,17 @@ class Embedder:
         np.savez(buffer, *self._backbone.get_weights())
         return buffer.getvalue()
 
-    def trace(self) -> None:
-        """Raises what only running the network shows, without compiling it."""
-        self._step.lower()
-
     @explaining_memory("Embedding")
     def compile(self) -> None:
         _ = self._step.compiled
 
     @explaining_memory("Embedding")
     def features(
-        self, table: Table, source: Images, views: int, done: Callable[[float], object]
+        self, table: Table, source: Images, views: range, done: Callable[[float], object]
     ) -> np.ndarray:
         """[row, feature], as the mean over the views. `done` is told how many rows are finished."""
         pixels = Pixels(source, source_shape(self.config))
-        predictor = Predictor(self._step, pixels, np.arange(len(table)), table, views)
+        predictor = Predictor(self._step, pixels, np.arange(len(table)), table, len(views), views.start)
         share = len(table) / predictor.calls
         found = predictor.predict([(self._weights, {})], on_call=lambda calls: done(calls * share))
         return found[0].astype(np.float32)

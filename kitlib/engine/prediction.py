@@ -40,14 +40,22 @@ class _Call(NamedTuple):
 
 class Predictor:
     def __init__(
-        self, step: PredictionStep, pixels: Pixels, rows: np.ndarray, table: Table, views: int
+        self,
+        step: PredictionStep,
+        pixels: Pixels,
+        rows: np.ndarray,
+        table: Table,
+        views: int,
+        first_view: int = 0,
     ) -> None:
-        """`table` is row for row with `rows`."""
+        """`table` is row for row with `rows`. `first_view` leaves out so many of the flips."""
         self._step = step
         self._pixels = pixels
         self._ids = table.ids
         self._index = step.index_of(table)
-        self.batches = PredictionBatches(step.config, rows, table.ids, step.batch, views, self._index)
+        self.batches = PredictionBatches(
+            step.config, rows, table.ids, step.batch, views, self._index, first_view
+        )
         self._own_rows = step.placement.own_rows(step.batch)
 
     @property

@@ -1,25 +1,29 @@
-"""From probes and a fine-tuned run to one entry. Each step is kept only if it helps out of fold."""
+"""From the trials' members to one entry, which is finished for the metric."""
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from kitlib._errors import KitError
-from kitlib.data.tables.table import Table
-from kitlib.hardware.clock import duration
+from kitlib.data.tables.table import Table, task_of
+from kitlib.hardware.clock import TooLittleTime, ending_by, keep_time
 from kitlib.hardware.hosts import say
 from kitlib.members.base import Member
-from kitlib.members.combining.blend import blend
+from kitlib.members.combining.blend import Blend, blend
+from kitlib.members.combining.calibration import calibrate
 from kitlib.members.combining.stack import stack
-from kitlib.members.combining.thresholds import Thresholds, tune_thresholds
+from kitlib.members.combining.thresholds import tune_thresholds
 from kitlib.members.compare import compare
 from kitlib.members.fold_models import FoldModels
-from kitlib.runs.probing.probe import Probe
 from kitlib.scoring.intervals import POOLED
 from kitlib.tasks.metrics import as_metric, reads, sign_of
 
-_ROUNDS = 5  # Finer weights would follow the noise.
-# With more classes, these would take a time that cannot be foreseen.
+_ROUNDS = 6  # Finer weights would follow the noise, and a hidden test set would meet too many models.
+_ROUNDS_ON_A_PART = 4
+_REST = "all folds"
+_MOST_CELLS = 2e8  # Of all the members' predictions, which a blend holds several times.
+# With more classes, each would have too few rows for its own trees or its own threshold.
 _MOST_STACKED = 20
 _MOST_THRESHOLDS = 100
 # For these, the likeliest class is the best guess in theory. For others, the usual cut has no such claim.
@@ -28,47 +32,107 @@ _SUITED_BY_THE_LIKELIEST = ("accuracy", "balanced_accuracy")
 
 class Entry(NamedTuple):
     member: Member
-    used: list[Member]  # Probes and runs.
-    calls: tuple[str, ...]  # Lines of Python that make `entry` from those, which go by their names.
+    weights: dict[str, float]  # Of the probes and runs in it, by their names.
+    calls: tuple[str, ...]  # Lines of Python that make `entry` from `members`, which has those by name.
 
     @classmethod
     def of(cls, member: Member) -> "Entry":
-        return cls(member, [member], (f"entry = {member.name}",))
+        return cls(member, {member.name: 1}, (f"entry = members[{member.name!r}]",))
 
 
-def of_probes(probes: list[Probe], test: Table | None) -> Entry:
-    """The best of them or their blend, and then a stack with the table."""
-    table = probes[0].table
-    sign = sign_of(as_metric(probes[0].metric))
-    entry = Entry.of(max(probes, key=lambda probe: sign * probe.score))
-    if len(probes) > 1:
-        call = f"entry = kit.blend([{', '.join(probe.name for probe in probes)}], rounds={_ROUNDS})"
-        entry = _better(entry, lambda: Entry(blend(probes, rounds=_ROUNDS), list(probes), (call,)))
-    columns = list(probes[0].config.metadata)
+def best_of(members: list[FoldModels], test: Table | None, stack_seconds: float) -> Entry:
+    """`members` come best first. Those that have only some folds join last, and are judged on those."""
+    whole = [member for member in members if member.complete]
+    cells = len(whole[0].table) * task_of(whole[0].table).outputs
+    uncut = _blended(whole[: max(int(_MOST_CELLS / cells), 1)])
+    with ending_by(time.monotonic() + stack_seconds):
+        uncut = _stacked(uncut, list(whole[0].config.metadata), test)
+    entry = finished(uncut)
+    parts = [member for member in members if not member.complete]
+    if not parts:
+        return entry
+    most_rows = max(len(member.oof) for member in parts)
+    both = _with_parts(uncut, [member for member in parts if len(member.oof) == most_rows])
+    if both is uncut:
+        return entry
+    both = finished(both)
+    # Thresholds from a few folds can lose what the runs gained.
+    return both if entry is uncut or helps(both.member, entry.member) else entry
+
+
+def _blended(members: list[FoldModels]) -> Entry:
+    """Even where one member scores better: that score was picked among many, and a blend's is held out."""
+    if len(members) == 1:
+        return Entry.of(members[0])
+    try:
+        found = blend(list(members), rounds=_ROUNDS)
+    except TooLittleTime:
+        raise
+    except KitError as error:  # As where one fold holds all rows of a class.
+        say(f"The blend is left out. {error}")
+        return Entry.of(members[0])
+    weights = _weights(found)
+    listed = "".join(f"    {name!r},\n" for name in weights)
+    call = f"entry = kit.blend({{name: members[name] for name in names}}, rounds={_ROUNDS})"
+    return Entry(found, weights, (f"names = [\n{listed}]", call))
+
+
+def _stacked(entry: Entry, columns: list[str], test: Table | None) -> Entry:
+    table = entry.member.table
     relative = test is not None and table.group in test.frame and table.group != table.case
-    if (columns or relative) and len(table.classes) <= _MOST_STACKED:
-        call = f"kit.stack([entry], test=test.table, {columns=}, {relative=})"
-        entry = _then(entry, call, lambda best: stack([best], test=test, columns=columns, relative=relative))
-    return entry
+    if not (columns or relative) or len(table.classes) > _MOST_STACKED:
+        return entry
+    given = "" if test is None else "test=test.table, "
+    call = f"kit.stack([entry], {given}{columns=}, {relative=})"
+    try:
+        return _then(entry, call, lambda best: stack([best], test=test, columns=columns, relative=relative))
+    except TooLittleTime:
+        return entry
 
 
-def joined(entry: Entry, other: Member) -> Entry:
-    """The better of the two, or their mean. One fold, which is all that a run may have, cannot weigh them."""
-    best = Entry.of(other) if helps(other, entry.member) else entry
-    calls = (*entry.calls, f"entry = kit.blend([entry, {other.name}], weights='equal')")
-    return _better(
-        best, lambda: Entry(blend([entry.member, other], weights="equal"), [*entry.used, other], calls)
+def _with_parts(entry: Entry, parts: list[FoldModels]) -> Entry:
+    """A blend on the rows that all of them hold out, or the entry itself if the parts get no weight."""
+    try:
+        found = blend({_REST: entry.member} | {part.name: part for part in parts}, rounds=_ROUNDS_ON_A_PART)
+    except TooLittleTime:
+        raise
+    except KitError as error:
+        say(f"The blend with {parts[0].name} is left out. {error}")
+        return entry
+    shares = _weights(found)
+    rest = shares.pop(_REST, 0)
+    if not shares:
+        return entry
+    weights = {name: weight * rest for name, weight in entry.weights.items() if rest} | shares
+    listed = ", ".join(
+        [f"{_REST!r}: entry", *(f"{name!r}: members[{name!r}]" for name in shares)][not rest :]
     )
+    call = f"entry = kit.blend({{{listed}}}, rounds={_ROUNDS_ON_A_PART})"
+    return Entry(found, weights, (*(entry.calls if rest else ()), call))
+
+
+def best_with(entry: Member, other: Member) -> Member:
+    """The better of the two, or their mean. They need not share their folds, so no weights are chosen."""
+    best = other if helps(other, entry) else entry
+    with suppress(KitError):
+        mean = blend([entry, other], weights="equal")
+        best = mean if helps(mean, best) else best
+    return finished(Entry.of(best)).member
 
 
 def finished(entry: Entry) -> Entry:
-    """With thresholds where the metric needs them."""
+    """With thresholds, or calibrated, where the metric gains from that."""
     member = entry.member
     metric = as_metric(member.metric)
-    is_cut = reads(metric) == "decisions" or metric.name == "pf1"
-    if is_cut and len(member.table.classes) <= _MOST_THRESHOLDS and not isinstance(member, Thresholds):
+    if member.kind in ("tuned member", "calibrated member"):
+        return entry
+    if reads(metric) == "decisions" or metric.name == "pf1":
+        if len(member.table.classes) > _MOST_THRESHOLDS:
+            return entry
         errors = 1 if metric.name in _SUITED_BY_THE_LIKELIEST else 0
-        entry = _then(entry, "kit.tune_thresholds(entry)", tune_thresholds, errors)
+        return _then(entry, "kit.tune_thresholds(entry)", tune_thresholds, errors)
+    if metric.name in ("log_loss", "kl"):
+        return _then(entry, "kit.calibrate(entry)", calibrate, 0)
     return entry
 
 
@@ -86,20 +150,19 @@ def scored(member: Member) -> str:
     return f"held-out {as_metric(member.metric).name} {member.score:.4f} ({interval})"
 
 
+def _weights(found: Blend) -> dict[str, float]:
+    return {str(name): weight for name, weight in found.weights.items() if weight}
+
+
 def _then(entry: Entry, call: str, stage: Callable[[Member], Member], errors: float = 1) -> Entry:
     """A fitted stage, if it gains `errors` standard errors. Each lucky one would add to the flattery."""
-    calls = (*entry.calls, f"entry = {call}")
-    return _better(entry, lambda: Entry(stage(entry.member), entry.used, calls), errors)
-
-
-def _better(best: Entry, stage: Callable[[], Entry], errors: float = 0) -> Entry:
-    began = time.monotonic()
+    keep_time("the last steps")
     try:
-        found = stage()
+        found = stage(entry.member)
+        is_kept = helps(found, entry.member, errors)
+    except TooLittleTime:
+        raise
     except KitError as error:  # As where one fold holds all rows of a class.
-        say(f"A stage is left out. {error}")
-        return best
-    kept = helps(found.member, best.member, errors)
-    took = duration(time.monotonic() - began)
-    say(f"{found.member.name}: {scored(found.member)}, in {took}. {'Kept' if kept else 'Not kept'}.")
-    return found if kept else best
+        say(f"A step is left out. {error}")
+        return entry
+    return Entry(found, entry.weights, (*entry.calls, f"entry = {call}")) if is_kept else entry

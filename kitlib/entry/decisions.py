@@ -59,19 +59,27 @@ class Decisions:
         """The columns whose values each stay in one fold."""
         return list(dict.fromkeys([*filter(None, [self.train.group]), *self.reading.groups.kept]))
 
-    def with_folds(self, table: Table, report: Audit) -> Table:
-        """The records' table, with folds that keep groups and copies together. Its own folds stay."""
+    def with_folds(self, table: Table, report: Audit, earlier: pd.Series | None = None) -> Table:
+        """The records' table, with folds that keep groups and copies together. Its own folds stay.
+
+        `earlier` has the fold of each id in an earlier call. Those stay too if they are as sound, since
+        another version of the kit may deal other folds, and no finished trial would then count.
+        """
         if FOLD in table.frame:
             return table
         pairs = [_copies_in_training(report)[["id_a", "id_b"]]]
-        if len(self.groups) > 1:
+        if self.groups:
             ids = pd.Series(self.train.ids)
             links = pd.DataFrame(
                 {"id_a": ids, "id_b": ids.groupby(self.reading.groups.units).transform("first")}
             )
             pairs.append(links)
-        together = pd.concat(pairs)
         table = replace(table, group=next(iter(self.groups), None))
+        if earlier is not None and earlier.nunique() == self.folds:
+            sides = pd.concat(pairs).apply(lambda ids: ids.map(earlier)).dropna()
+            if (sides["id_a"] == sides["id_b"]).all():
+                return replace(table, frame=table.frame.assign(**{FOLD: earlier[table.ids].to_numpy()}))
+        together = pd.concat(pairs if len(self.groups) > 1 else pairs[:1])
         return make_folds(table, self.folds, duplicates=together if len(together) else None)
 
     def caveats(self, report: Audit | None = None) -> list[str]:
@@ -121,7 +129,7 @@ class Decisions:
 
     def _learnt(self) -> str:
         settings = self.settings
-        parts = ["linear probes on a frozen backbone, and then its top blocks if there is time"]
+        parts = ["linear probes on frozen backbones, and then the backbones themselves if there is time"]
         if finer := settings.get("train_target"):
             parts.append(f"on the classes of {finer!r}, of which {settings['positive_class']!r} is scored")
         if settings["fuse"]:

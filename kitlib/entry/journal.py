@@ -1,189 +1,246 @@
-"""What `baseline` leaves in its folder: the stages begun, the best entry, and the calls behind it."""
+"""`baseline`'s folder. Each trial has a folder of its own in it, and `baseline.json` has notes on them."""
 
 import hashlib
 import itertools
-import tempfile
-from dataclasses import fields
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from kitlib._errors import KitError, setting
-from kitlib._files import explaining_write_errors, read_json, write_bytes, write_csv, write_json
-from kitlib._functions import function_name
-from kitlib.config.augment import Augment
+from kitlib._files import explaining_write_errors, file_checksum, read_json, write_bytes, write_json
 from kitlib.config.config import Config
 from kitlib.data.records.records import Records, stored_images
-from kitlib.data.tables.storing import load_table, save_table
-from kitlib.data.tables.table import Table, task_of
-from kitlib.entry.combining import Entry
+from kitlib.data.tables.storing import load_table, table_bytes
+from kitlib.data.tables.table import FOLD, Table, task_of
+from kitlib.entry import choices
+from kitlib.entry.trials import Result, Timing, Trial
+from kitlib.hardware import machine
+from kitlib.hardware.devices import current, device_kind
 from kitlib.hardware.hosts import say
 from kitlib.inputs.ancestry import conflicting_ids
+from kitlib.members import saving
+from kitlib.members.base import Member
 from kitlib.members.submission import write_submission
+from kitlib.runs.loading import holds_member, open_member
 from kitlib.runs.probing.probe import Probe
-from kitlib.runs.run import Run
 from kitlib.store.released import config_text
 from kitlib.tasks.metrics import Metric
 
-_VERSION = 1
-_STAGES = "baseline.json"
-SCRIPT = "recipe.py"
-_NEWER_SCRIPT = "recipe_new.py"
-_SIGNATURE = b"\n# If you edit this file, baseline leaves it alone. Its checksum was "
+_VERSION = 2
+_NOTES = "baseline.json"
 REPORT = "report.html"
 ENTRY = "entry"
 SUBMISSION = "submission.csv"
-FINE_TUNED = "fine_tuned"
-_HEADER = '''"""The calls behind this entry. Edit them and run this file: kept features are used again."""
-
-from pathlib import Path
-
-import kitlib as kit
-
-out = Path({out!r})
-'''
+TRIALS = "trials.csv"
 
 
-def name_of(config: Config) -> str:
-    size = config.size if isinstance(config.size, int) else "x".join(map(str, config.size))
-    return f"probe_{size}px" + (f"_{config.tta}views" if config.tta > 1 else "")
+@dataclass
+class Note:
+    """What a trial's own folder does not say.
+
+    Attributes:
+        pictures: A digest of the pictures that it saw.
+        folds: Those that it was last asked for.
+        seconds: What it has taken, and `ended` when that was, in the seconds of all calls together.
+        timing: As measured on `machine`.
+    """
+
+    why: str
+    pictures: str
+    folds: list[int]
+    seconds: float = 0
+    ended: float = 0
+    machine: str = ""
+    timing: list[float] | None = None
 
 
 class Journal:
-    """Its `finished` and `begun` probes and its `tuning` are of calls with the same data and first config."""
+    """It refuses a folder of other data as it opens it, and overwrites nothing that it could not make again.
 
-    def __init__(self, out: Path, first: Config, train: Records, test: Records | None, sample: Any) -> None:
+    Attributes:
+        notes: By the names of the trials' folders.
+        entries: The time and the score of each entry so far.
+        ended_call: The hours and the backbones of the last call, if that came to its end.
+        has_own_entry: Whether the entry that is there comes from the trials that this call goes on with.
+    """
+
+    def __init__(self, out: Path, train: Records, test: Records | None, metric: Metric) -> None:
         self.out = out.absolute()
-        self._sample = sample
+        self._began = time.monotonic()
         self._sets = {"train": train} if test is None else {"train": train, "test": test}
-        self._refuse_other_data()
-        digest = hashlib.sha256(config_text(first).encode())
-        tables = {}
+        files = {name: self._table_file(name) for name in self._sets}
+        self._stored = {name: load_table(file) for name, file in files.items() if file.is_file()}
+        self._refuse_other_data(metric)
+        self._pictures = _digest(self._checksums(name) for name in self._sets)
+        self._machine = f"{current().replicas} × {device_kind(current())}, {machine.cores()} cores"
+        self.notes: dict[str, Note] = {}
+        self.entries: list[tuple[float, float]] = []
+        self.ended_call: list[Any] | None = None
+        self._published: str | None = None
+        if (out / _NOTES).is_file():
+            read_json(out / _NOTES, "baseline", _VERSION, self._parse)
+        self._before = max((note.ended for note in self.notes.values()), default=0)
+        self.has_own_entry = self._published == self._digest_of_entry()
+
+    @property
+    def earlier_folds(self) -> pd.Series | None:
+        """By id, if the last call had these rows."""
+        stored = self._stored.get("train")
+        if stored is None or set(stored.ids) != set(self._sets["train"].ids):
+            return None
+        return pd.Series(stored.frame[FOLD].to_numpy(), stored.ids)
+
+    @property
+    def seconds(self) -> float:
+        """Of all calls together."""
+        return self._before + time.monotonic() - self._began
+
+    def earlier_trials(self) -> Iterator[tuple[Member, Note]]:
+        """Those that saw these pictures, in their order."""
+        for name, note in list(self.notes.items()):
+            if note.pictures == self._pictures and holds_member(self.out / name):
+                try:
+                    yield open_member(self.out / name, for_scores=True), note
+                except KitError as error:
+                    say(f"{name} is left out. {error}")
+
+    def timing_of(self, note: Note) -> Timing | None:
+        return Timing(*note.timing) if note.timing and note.machine == self._machine else None
+
+    def go_on_with(self, names: set[str], train: Records) -> None:
+        """With these earlier trials. If there were others, the entry that they made is kept."""
+        if any(name not in names and holds_member(self.out / name) for name in self.notes):
+            self.has_own_entry = False
+            self.entries = []
+            self.ended_call = None
+            self._before = max((self.notes[name].ended for name in names), default=0)
+        self._sets["train"] = train
+
+    def begin(self, trial: Trial, results: list[Result]) -> Path:
+        """The folder of the trial's recipe. A new recipe gets a name that no other has."""
+        known = [result.name for result in results if result.trial.recipe == trial.recipe]
+        name = known[0] if known else self._free_name(trial, {result.name for result in results})
+        if not known:
+            self.notes.pop(name, None)
+        note = self.notes.setdefault(name, Note(trial.why, self._pictures, []))
+        note.folds = list(trial.folds)
+        self.ended_call = None
+        self.write()
+        return self.out / name
+
+    def end(self, name: str, seconds: float, timing: Timing | None) -> Note:
+        note = self.notes[name]
+        note.seconds += seconds
+        note.ended = self.seconds
+        if timing:
+            note.machine = self._machine
+            note.timing = list(timing)
+        self.write()
+        return note
+
+    def publish(self, entry: Member, sample: Any) -> None:
+        if not self.has_own_entry:
+            self._set_aside()
+            self.has_own_entry = True
+        if sample is not None:
+            write_submission(entry, sample, self.out / SUBMISSION)
         for name, records in self._sets.items():
-            file = out / f"{name}_table.json"
-            # The same table has other bytes under another pandas, so one that is stored stays.
-            if file.is_file() and _same_rows(load_table(file), records.table):
-                tables[file] = file.read_bytes()
-            else:
-                tables[file] = _as_stored(records.table)
-            digest.update(tables[file] + stored_images(records).checksums.tobytes())
-        self._key = digest.hexdigest()[:16]
-        self.finished: list[Config] = []
-        self.begun: list[Config] = []
-        self.tuning: dict[str, Any] = {}
+            if name not in self._stored or not same_rows(self._stored[name], records.table):
+                write_bytes(self._table_file(name), table_bytes(records.table))
+                self._stored[name] = records.table
+        entry.save(self.out / ENTRY)
+        self._published = self._digest_of_entry()
+        if not self.entries or self.entries[-1][1] != entry.score:
+            self.entries.append((self.seconds, entry.score))
+        self.write()
 
-        def parse(stored: dict[str, Any]) -> None:
-            if stored["key"] == self._key:
-                self.finished = [first.replace(**stage) for stage in stored["finished"]]
-                self.begun = [first.replace(**stage) for stage in stored["begun"]]
-                self.tuning = stored["tuning"]
-            elif stored["finished"]:
-                self._set_aside()
+    def write(self) -> None:
+        content = {
+            "trials": {name: asdict(note) for name, note in self.notes.items()},
+            "entries": self.entries,
+            "published": self._published,
+            "ended_call": self.ended_call,
+        }
+        write_json(self.out / _NOTES, "baseline", _VERSION, content)
 
-        if (out / _STAGES).is_file():
-            read_json(out / _STAGES, "baseline", _VERSION, parse)
-        for file, stored_table in tables.items():
-            write_bytes(file, stored_table)
-
-    def begin(self, config: Config) -> None:
-        self.begun = [config]
-        self._write()
-
-    def end(self, *, finished: bool) -> None:
-        self.finished += self.begun if finished else []
-        self.begun = []
-        self._write()
-
-    def tune(self, **facts: Any) -> None:
-        self.tuning |= facts
-        self._write()
-
-    def publish(self, entry: Entry, probes: list[Probe]) -> None:
-        if self._sample is not None:
-            write_submission(entry.member, self._sample, self.out / SUBMISSION)
-        entry.member.save(self.out / ENTRY)
-        self._write_script(self._script(entry, probes))
-
-    def is_own(self, probe: Probe) -> bool:
-        """Whether it learnt from these rows. An edited recipe.py can leave one of others in its place."""
-        return _same_rows(probe.table, self._sets["train"].table)
-
-    def _refuse_other_data(self) -> None:
-        if not (self.out / ENTRY).exists():
+    def _parse(self, stored: dict[str, Any]) -> None:
+        if stored["version"] == 1:
+            self.notes = self._notes_of_version_1(stored)
             return
-        for name, records in self._sets.items():
-            file = self.out / f"{name}_table.json"
-            if file.is_file() and not _same_ids_and_labels(load_table(file), records.table):
+        self.notes = {name: Note(**note) for name, note in stored["trials"].items()}
+        self.entries = [(seconds, score) for seconds, score in stored["entries"]]
+        self.ended_call = stored["ended_call"]
+        self._published = stored["published"]
+
+    def _notes_of_version_1(self, stored: dict[str, Any]) -> dict[str, Note]:
+        """Its key is a digest of the first probe's config, the stored tables and the pictures."""
+        names = [_probe_name(stage["size"], stage["tta"]) for stage in stored["finished"]]
+        probes = [open_member(self.out / name, for_scores=True) for name in names[:1] if self._holds(name)]
+        if not probes or not isinstance(probes[0], Probe) or self._stored.keys() != self._sets.keys():
+            return {}
+        first = probes[0].config
+        shape = stored_images(self._sets["train"]).preprocessing.shape
+        data = [self._table_file(name).read_bytes() + self._checksums(name) for name in self._sets]
+        usual = first.replace(size=choices.sizes_for(first.backbone, shape)[0])
+        keys = [_digest([config_text(config).encode(), *data]) for config in (first, usual)]
+        pictures = self._pictures if stored["key"] in keys else ""
+        folds = {name: list[int]() for name in names}
+        if stored["tuning"]:
+            folds["fine_tuned"] = stored["tuning"]["folds"]
+        return {name: Note("a stage of an earlier release", pictures, asked) for name, asked in folds.items()}
+
+    def _refuse_other_data(self, metric: Metric) -> None:
+        for name, stored in self._stored.items() if (self.out / ENTRY).exists() else ():
+            if not _same_ids_and_labels(choices.as_grades(stored, metric), self._sets[name].table):
                 raise KitError(
                     f"'{self.out}' holds an entry that was made from other {name} rows or labels. Choose "
                     f"another {setting('out')}, or delete that folder."
                 )
 
     def _set_aside(self) -> None:
-        """The results of other settings or pictures, whose names this call would use again."""
+        """An entry that the user made, or that is of trials which this call cannot use."""
+        files = [self.out / name for name in (ENTRY, SUBMISSION, REPORT, TRIALS)]
+        if not any(file.exists() for file in files):
+            return
         folders = (self.out / f"earlier_{number}" for number in itertools.count(1))
         aside = next(folder for folder in folders if not folder.exists())
-        names = ("probe_*", "*_table.json", FINE_TUNED, ENTRY, SUBMISSION, SCRIPT, REPORT, _STAGES)
         with explaining_write_errors(aside):
             aside.mkdir()
-            for path in [path for name in names for path in self.out.glob(name)]:
-                path.rename(aside / path.name)
-        say(f"The settings or the pictures have changed, so the earlier results were moved to '{aside}'.")
+            for file in filter(Path.exists, files):
+                file.rename(aside / file.name)
+        say(f"The entry that was there does not come from these trials, so it was moved to '{aside}'.")
 
-    def _write_script(self, text: str) -> None:
-        """Beside the one that is there, if the user has edited that."""
-        file = self.out / SCRIPT
-        if file.is_file() and (found := file.read_bytes()) != _signed(found.rpartition(_SIGNATURE)[0]):
-            file = self.out / _NEWER_SCRIPT
-        write_bytes(file, _signed(text.encode()))
+    def _free_name(self, trial: Trial, in_use: set[str]) -> str:
+        """A probe that was killed left only features, which do no harm to the next of that name."""
+        stem = _probe_name(trial.config.size, trial.config.tta) if trial.is_probe else "fine_tuned"
+        numbered = (f"{stem}_{number}" for number in itertools.count(2))
+        names = [stem, f"{stem}_{_short_name(trial.config)}"] if trial.is_probe else [stem]
+        free = (name for name in itertools.chain(names, numbered) if name not in in_use)
+        return next(name for name in free if not self._holds(name))
 
-    def _write(self) -> None:
-        def listed(configs: list[Config]) -> list[dict[str, object]]:
-            return [{"size": config.size, "tta": config.tta} for config in configs]
+    def _holds(self, name: str) -> bool:
+        return holds_member(self.out / name)
 
-        stages = {"finished": listed(self.finished), "begun": listed(self.begun)}
-        content = {"key": self._key, **stages, "tuning": self.tuning}
-        write_json(self.out / _STAGES, "baseline", _VERSION, content)
+    def _table_file(self, name: str) -> Path:
+        return self.out / f"{name}_table.json"
 
-    def _script(self, entry: Entry, probes: list[Probe]) -> str:
-        lines = [_HEADER.format(out=str(self.out))]
-        for name, records in self._sets.items():
-            files = "".join(f"    {str(Path(file).absolute())!r},\n" for file in records.files)
-            lines += [
-                f"files = [\n{files}]",
-                f"{name} = kit.open_records(files, out / '{name}_table.json')\n",
-            ]
-        start = self.tuning.get("start")
-        tuned = [member for member in entry.used if isinstance(member, Run)]
-        sets = ", ".join(self._sets)
-        for probe in probes:
-            if probe in entry.used or (tuned and probe.name == start):
-                lines += _config_lines(probe.config)
-                lines.append(f"{probe.name} = kit.probe(config, {sets}, out=out / {probe.name!r})\n")
-        for run in tuned:
-            lines += _config_lines(run.config, weights=str(start))
-            options = f"out=out / {run.name!r}, folds={self.tuning['folds']}, overwrite=True"
-            lines.append(f"{run.name} = kit.cross_validate(config, {sets}, {options})\n")
-        lines += [*entry.calls, "print(entry)", f"entry.save(out / {ENTRY!r})"]
-        sample = self._sample
-        if sample is not None:
-            if isinstance(sample, pd.DataFrame):
-                write_csv(sample, self.out / "sample.csv")
-                sample = self.out / "sample.csv"
-            place = str(Path(sample).expanduser().absolute())
-            lines.append(f"kit.write_submission(entry, {place!r}, out / {SUBMISSION!r})")
-        return "\n".join(lines) + "\n"
+    def _checksums(self, name: str) -> bytes:
+        return stored_images(self._sets[name]).checksums.tobytes()
+
+    def _digest_of_entry(self) -> str:
+        files = (self.out / ENTRY / saving.MANIFEST, self.out / SUBMISSION)
+        return " ".join(file_checksum(file) for file in files if file.is_file())
 
 
-def _signed(script: bytes) -> bytes:
-    return script + _SIGNATURE + hashlib.sha256(script).hexdigest()[:16].encode() + b"\n"
-
-
-def _as_stored(table: Table) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        save_table(table, file := Path(folder) / "table.json")
-        return file.read_bytes()
+def same_rows(stored: Table, table: Table) -> bool:
+    roles = [field.name for field in fields(Table) if field.name not in ("frame", "layout")]
+    same_roles = all(getattr(stored, role) == getattr(table, role) for role in roles)
+    return same_roles and stored.frame.to_csv(index=False) == table.frame.to_csv(index=False)
 
 
 def _same_ids_and_labels(stored: Table, table: Table) -> bool:
@@ -194,23 +251,16 @@ def _same_ids_and_labels(stored: Table, table: Table) -> bool:
     return task_of(stored) == task_of(table) and not len(conflicting_ids(stored, table))
 
 
-def _same_rows(stored: Table, table: Table) -> bool:
-    roles = [field.name for field in fields(Table) if field.name not in ("frame", "layout")]
-    same_roles = all(getattr(stored, role) == getattr(table, role) for role in roles)
-    return same_roles and stored.frame.to_csv(index=False) == table.frame.to_csv(index=False)
+def _digest(parts: Any) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
-def _config_lines(config: Config, **code: str) -> list[str]:
-    """The call that makes this config. `code` is written in place of some of its values."""
-    settings = {field.name: getattr(config, field.name) for field in fields(Config)}
-    changed = {name: _code(value) for name, value in settings.items() if value != getattr(Config, name)}
-    return ["config = kit.Config(", *(f"    {name}={text}," for name, text in (changed | code).items()), ")"]
+def _probe_name(size: Any, views: int) -> str:
+    sides = size if isinstance(size, int) else "x".join(map(str, size))
+    return f"probe_{sides}px" + (f"_{views}views" if views > 1 else "")
 
 
-def _code(value: Any) -> str:
-    """The user's own function goes by its name, for them to define or import."""
-    if isinstance(value, Metric):
-        return f"kit.Metric({value.name}, higher_is_better={value.higher_is_better})"
-    if isinstance(value, Augment):
-        return f"kit.{value!r}"
-    return function_name(value) if callable(value) else repr(value)
+def _short_name(config: Config) -> str:
+    """As "dinov2_base" for "transformers:facebook/dinov2-base"."""
+    last = re.split(r"[:/]", choices.name_of(config.backbone).rstrip("/"))[-1]
+    return re.sub(r"[^a-z0-9]+", "_", last.partition(".")[0].lower()).strip("_")[:40]

@@ -1,10 +1,14 @@
 """Timing work, projecting how long the rest will take, and stopping in time."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from kitlib._arguments import real_number
+from kitlib._errors import KitError, setting
 from kitlib.hardware import machine
 from kitlib.hardware.hosts import on_leader, say
 
@@ -13,6 +17,34 @@ MOST_TIMED_CALLS = 200
 _LEAST_TIMED_CALLS = 7
 _TIMED_SECONDS = 3
 _SAFETY = 1.2
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+
+
+class TooLittleTime(KitError):
+    """The work would not end by its deadline."""
+
+
+@contextmanager
+def ending_by(deadline: float | None) -> Iterator[None]:
+    """Within this, `keep_time` gives up at this monotonic time, or at an earlier one that is set already.
+
+    None lifts the deadline, for work that must not be cut short.
+    """
+    token = _deadline.set(math.inf if deadline is None else min(deadline, _deadline.get()))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def seconds_left() -> float:
+    return _deadline.get() - time.monotonic()
+
+
+def keep_time(work: str) -> None:
+    """Every loop that can be long calls this in each round."""
+    if seconds_left() <= 0:
+        raise TooLittleTime(f"There is too little time for {work}. Raise {setting('hours')}.")
 
 
 def seconds_of(work: Callable[[], object], most: int = MOST_TIMED_CALLS) -> float:

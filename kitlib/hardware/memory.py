@@ -28,6 +28,10 @@ _REMEDIES = {
 }
 
 
+class OutOfMemory(KitError):
+    """The work does not fit in a device's memory, or in the host's."""
+
+
 def axis_to_split(array: Any, devices: int) -> int | None:
     """The axis along which an array is sharded: the longest that the devices divide evenly.
 
@@ -92,9 +96,9 @@ def explaining_memory(work: str) -> Iterator[None]:
     except Exception as error:
         cause = error.__cause__ if isinstance(error, KitError) else error
         if is_exhausted(cause):
-            raise KitError(f"{work} does not fit in a device's memory. {_REMEDIES[work]}") from cause
+            raise OutOfMemory(f"{work} does not fit in a device's memory. {_REMEDIES[work]}") from cause
         if isinstance(cause, MemoryError) or _ON_THE_HOST.search(str(cause)):
-            raise KitError(
+            raise OutOfMemory(
                 f"{work} ran out of the host's memory. Restart Python to free what earlier work holds, or "
                 "use a smaller batch_size, a smaller size or fewer rows at a time."
             ) from cause

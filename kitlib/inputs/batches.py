@@ -175,8 +175,10 @@ class PredictionBatches:
         size: int,
         views: int,
         index: Index | None = None,
+        first_view: int = 0,
     ) -> None:
         """`ids` are those of `rows`. With an `index` of these rows, they come case by case."""
+        self._first_view = first_view
         self.config = config
         self.size = size
         self.views = views
@@ -203,7 +205,7 @@ class PredictionBatches:
 
     def draws(self, batch: int, view: int) -> Draws:
         keys = key(self.config.seed, self._id_keys[self.positions(batch)], view)
-        return view_draws(self.config, keys, view, self.random, self.geometry(batch, view))
+        return view_draws(self.config, keys, self._first_view + view, self.random, self.geometry(batch, view))
 
     def positions(self, batch: int) -> np.ndarray:
         return self._order.take(np.arange(batch * self.size, (batch + 1) * self.size), mode="clip")

@@ -19,6 +19,7 @@ from kitlib._display import progress
 from kitlib._errors import KitError
 from kitlib.data.images.decoding import Preprocessing, resize_image
 from kitlib.data.records.records import Records, stored_images
+from kitlib.hardware.clock import keep_time
 
 _SIDE = 32
 _BATCH = 256
@@ -63,8 +64,10 @@ def _thumbnails(sets: Sequence[Records], wanted: np.ndarray) -> np.ndarray:
     thumbnails = np.empty((wanted.sum(), _SIDE, _SIDE), "uint8")
     done = 0
     bar = progress("Reading pictures", len(thumbnails), "images")
+    # If the time runs out, dropping the results of `map` cancels the batches that still wait.
     with bar, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for batch in pool.map(lambda batch: _read_thumbnails(*batch), batches):
+            keep_time("the audit")
             thumbnails[done : done + len(batch)] = batch
             done += len(batch)
             bar.update(len(batch))
@@ -95,6 +98,7 @@ def _near_pairs(thumbnails: np.ndarray) -> pd.DataFrame:
     starts = range(0, count, _ROWS)
     with progress("Comparing pictures", len(starts), "blocks") as bar:
         for start in starts:
+            keep_time("the audit")
             earlier, later = _candidates(signatures, start, min(start + _ROWS, count))
             found.append((earlier, later, *_compared(thumbnails[earlier], thumbnails[later])))
             bar.update()

@@ -2,9 +2,11 @@
 
 import hashlib
 import io
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from kitlib.data.tables.table import Table
 
 MANIFEST = "blend.json"
 _VERSION = 4
+_LEAST_LINKED = 10**7
 _DATA_FILE = re.compile(r"(table|arrays|frozen)-[0-9a-f]{16}\.(json|npz)")
 _RUN_FOLDER = re.compile(r"run-[0-9a-f]{16}")
 
@@ -40,9 +43,22 @@ class Shelf:
         """Gives the name that the file got."""
         path = self.folder / name.replace(".", f"-{_hash(content)}.")
         if not (path.is_file() and path.read_bytes() == content):
-            write_bytes(path, content)
+            if not self._linked(path, content):
+                write_bytes(path, content)
         self._in_use.add(path.name)
         return path.name
+
+    def _linked(self, path: Path, content: bytes) -> bool:
+        """Members side by side share one copy of a backbone's weights, since Kaggle's disk is small."""
+        if len(content) < _LEAST_LINKED:
+            return False
+        for twin in self.folder.parent.glob(f"*/{path.name}"):
+            with suppress(OSError):  # Some disks have no hard links.
+                if twin.read_bytes() == content:
+                    self.folder.mkdir(exist_ok=True)
+                    os.link(twin, path)
+                    return True
+        return False
 
     def put_table(self, table: Table) -> str:
         return self.put("table.json", table_bytes(table))

@@ -20,18 +20,17 @@ from kitlib.data.images.levels import DECODER
 from kitlib.data.records.records import Records
 from kitlib.data.tables.table import FOLD
 from kitlib.entry import choices
-from kitlib.entry.baseline import search
+from kitlib.entry.baseline import Call, search
 from kitlib.entry.decisions import Decisions
 from kitlib.entry.journal import SUBMISSION
 from kitlib.hardware import machine
-from kitlib.hardware.clock import duration, seconds_of
+from kitlib.hardware.clock import TooLittleTime, duration, ending_by, seconds_left, seconds_of
 from kitlib.hardware.devices import current
 from kitlib.inputs.new_images import opened
 from kitlib.members.submission import write_submission
 from kitlib.notebook.layouts import read_layout
 from kitlib.notebook.settings import FLAGS, PATHS, SETTINGS, as_flag, values_of
 from kitlib.notebook.workspace import Workspace
-from kitlib.runs.probing.frozen import TooLittleTime
 
 _FOLDS = 5
 _OWN_FLAGS: dict[str, dict[str, Any]] = {
@@ -39,7 +38,7 @@ _OWN_FLAGS: dict[str, dict[str, Any]] = {
     "on_bad": {"choices": ("raise", "skip"), "help": "skip leaves out unreadable training images"},
     "bands": {"type": int, "nargs": "+", "help": "the one or three bands of each file to keep, from 0"},
     "value_range": {"type": float, "nargs": 2, "help": "the two pixel values that become black and white"},
-    "backbone": {"help": "by default, a DINOv2 that suits the machine and the time"},
+    "backbone": {"nargs": "+", "help": "those to choose among and blend (default: DINOv2s and ConvNeXts)"},
     "hours": {"type": float, "default": 1, "help": "it ends within this time (default: 1)"},
     "out": {"default": "baseline", "metavar": "FOLDER", "help": "where to put everything"},
     "dry_run": {"action": "store_true", "help": "only print how the folder and each column are read"},
@@ -61,7 +60,8 @@ def baseline_of_folder(given: argparse.Namespace, arguments: Sequence[str]) -> N
     with spelling_settings(as_flag), warnings.catch_warnings():
         warnings.showwarning = _plainly(warnings.showwarning)
         try:
-            _run(given)
+            with ending_by(choices.deadline_after(given.hours) - _STARTING_SECONDS):
+                _run(given)
         except SeveralReadings as doubt:
             typed = f"python -m kitlib {shlex.join(arguments)}"
             flags = (" ".join(as_flag(*item) for item in reading.items()) for reading in doubt.readings)
@@ -82,7 +82,6 @@ def _plainly(show: Any) -> Any:
 
 
 def _run(given: argparse.Namespace) -> None:
-    deadline = choices.deadline_after(given.hours) - _STARTING_SECONDS
     _check_numbers(given)
     out = local_path("--out", given.out)
     space = _workspace(given, out)
@@ -95,40 +94,36 @@ def _run(given: argparse.Namespace) -> None:
     choices.check_sample(space.sample, space.train, space.test, metric)
     has_own_folds = FOLD in space.train.frame
     folded = space.train if has_own_folds and given.folds == _FOLDS else make_folds(space.train, given.folds)
-    backbone = given.backbone or choices.default_backbone(given.hours)
+    backbones = choices.backbones_of(given.backbone)
     side = _CPU_SIDE if current().accelerator == "cpu" else _ACCELERATOR_SIDE
     options = {name: value for name in ("bands", "value_range") if (value := getattr(given, name))}
-    choices.check_time(backbone, len(space.train) + len(space.test), deadline)
-    _check_time_to_write(space, Preprocessing(side, "squash", decoder=DECODER, **options), deadline)
-    choices.first_config(backbone, (side, side))  # So that missing weights show before records are written.
+    images = len(space.train) + len(space.test)
+    choices.check_time(backbones, images)
+    _check_time_to_write(space, Preprocessing(side, "squash", decoder=DECODER, **options))
+    # Missing weights show here, before records are written.
+    backbones = [config.backbone for config in choices.first_configs(backbones, (side, side), images)]
     space.keep_folds(folded)
     if given.on_bad:
         options |= {"on_bad": given.on_bad, "on_missing": given.on_bad}
     train, test = space.records(side, fit="squash", refresh=bool(space.train_images), **options)
     if not has_own_folds:  # They are made again, with the copies of a picture in one fold.
         del train.table.frame[FOLD]
-    if deadline - time.monotonic() < choices.LEAST_SECONDS:
+    if seconds_left() < choices.LEAST_SECONDS:
         raise KitError("There is too little time: the records took it all. They are kept, so run this again.")
+    call = Call(train, test, out, decisions, given.hours, backbones, space.sample)
     if test.skipped:
-        _search_and_fill(space, (train, test), out, decisions, deadline, backbone)
+        _search_and_fill(space, replace(call, sample=None), test)
     else:
-        search(train, test, out, decisions, deadline, backbone, space.sample)
+        search(call)
 
 
-def _search_and_fill(
-    space: Workspace,
-    sets: tuple[Records, Records],
-    out: Path,
-    decisions: Decisions,
-    deadline: float,
-    backbone: str,
-) -> None:
+def _search_and_fill(space: Workspace, call: Call, test: Records) -> None:
     """A submission needs the unreadable test images too, so the entry predicts the files once more."""
-    train, test = sets
-    for_predicting = (deadline - time.monotonic()) * len(test) / (len(train) + 2 * len(test))
-    entry = search(train, test, out, decisions, deadline - for_predicting, backbone, None)
+    for_searching = seconds_left() * (1 - len(test) / (len(call.train) + 2 * len(test)))
+    with ending_by(time.monotonic() + for_searching):
+        entry = search(call)
     predictions = entry.predict(space.test, space.test_images, on_bad="fill")
-    path = write_submission(predictions, space.sample, out / SUBMISSION, encoding=space._layout.encoding)
+    path = write_submission(predictions, space.sample, call.out / SUBMISSION, encoding=space._layout.encoding)
     print(f"Wrote '{path}', with the rows of {len(test.skipped):,} unreadable test images filled in.")
 
 
@@ -202,7 +197,7 @@ def _column_lines(space: Workspace, decisions: Decisions) -> list[str]:
     ]
 
 
-def _check_time_to_write(space: Workspace, prepared: Preprocessing, deadline: float) -> None:
+def _check_time_to_write(space: Workspace, prepared: Preprocessing) -> None:
     """From a few images, since `write_records` has no clock."""
     rows = len(space.train) + len(space.test)
     if not space.train_images or rows < 10 * _TIMED_IMAGES or space.records_folder(prepared.size).exists():
@@ -211,5 +206,5 @@ def _check_time_to_write(space: Workspace, prepared: Preprocessing, deadline: fl
     with opened(space.train, space.train_images, prepared, None, fill=True) as (_, images):
         seconds = seconds_of(lambda: images.read(few), most=1)
     needed = seconds / _TIMED_IMAGES * rows / machine.cores()
-    if time.monotonic() + needed > deadline:
+    if needed > seconds_left():
         raise TooLittleTime(f"There is too little time: the records take {duration(needed)}. Raise --hours.")

@@ -24,7 +24,7 @@ from kitlib.data.records.writer import write_records
 from kitlib.data.tables.parsing import read_frame, spelled
 from kitlib.data.tables.reading import read_table, with_group
 from kitlib.data.tables.table import FOLD, Table, fold_numbers
-from kitlib.entry.combining import Entry, finished, joined
+from kitlib.entry.combining import best_with
 from kitlib.hardware import devices as hardware, machine
 from kitlib.leaks.columns import Reading, other_columns, read_columns
 from kitlib.members.base import Member, Request, can_predict, preprocess_names
@@ -445,7 +445,7 @@ class Workspace(Report):
             return member
         entry = earlier.find_entry(self._places, self.train if self._has_train else None, member)
         if entry and member:
-            return finished(joined(Entry.of(entry), member)).member
+            return best_with(entry, member)
         return entry or member
 
     def predict(

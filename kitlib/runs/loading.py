@@ -14,6 +14,7 @@ from kitlib.data.tables.table import task_of
 from kitlib.members import saving
 from kitlib.members.base import Member
 from kitlib.members.combining.blend import open_blend
+from kitlib.members.combining.calibration import open_calibration
 from kitlib.members.combining.columns import OwnFeatures
 from kitlib.members.combining.stack import open_stack
 from kitlib.members.combining.thresholds import open_thresholds
@@ -29,6 +30,7 @@ KINDS: dict[str, Callable[[Saved, Opener], Member]] = {
     "blend": open_blend,
     "stack": open_stack,
     "tuned member": open_thresholds,
+    "calibrated member": open_calibration,
 }
 
 

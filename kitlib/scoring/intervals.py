@@ -19,6 +19,7 @@ from kitlib.data.tables.table import (
     take,
     task_of,
 )
+from kitlib.hardware.clock import keep_time
 from kitlib.scoring.ensemble import pool_rows, ranks
 from kitlib.scoring.matching import finite_values, id_index, positions
 from kitlib.tasks.kinds import Task
@@ -127,6 +128,7 @@ def _draws(group: np.ndarray, count: int) -> Iterator[np.ndarray]:
     groups = group.max() + 1
     chunk = max(1, _COUNTS_AT_ONCE // len(group))
     for start in range(0, count, chunk):
+        keep_time("the intervals of the scores")
         draws = random.integers(groups, size=(min(chunk, count - start), groups))
         copies = np.array([np.bincount(draw, minlength=groups) for draw in draws])
         yield copies.T.astype("float64", order="C")
@@ -140,6 +142,7 @@ def _resampled_by_calls(
     # A resample can lack a class. The function's warnings are shown when it scores the real rows.
     with warnings.catch_warnings(action="ignore"):
         for resample, copies in enumerate(draws):
+            keep_time("the intervals of the scores")
             rows = np.arange(len(y)).repeat(copies[group].astype("int64"))
             for place, pred in enumerate(preds):
                 with suppress(KitError):

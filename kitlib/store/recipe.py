@@ -143,9 +143,9 @@ class FeatureRecipe:
         """Whether a function of the user's reads what the kit cannot see, so that nothing kept can serve."""
         return any(doubt_about(*function) for function in functions_in(self.config.to_dict()))
 
-    def name_for(self, ids: np.ndarray, images: np.ndarray) -> str:
-        """Of the features of the images with these ids and checksums."""
-        text = repr((self._network, (ids.tolist(), images.tolist())))
+    def name_for(self, ids: np.ndarray, images: np.ndarray, view: int) -> str:
+        """Of the features of the images with these ids and checksums, from this view on."""
+        text = repr((self._network, (ids.tolist(), images.tolist()))) + (f" view {view}" if view else "")
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -43,6 +43,7 @@ from kitlib.data.records.masks import Masks, open_masks, stored_as
 from kitlib.data.records.records import Records, stored_images
 from kitlib.data.tables.storing import save_table
 from kitlib.data.tables.table import Table, check_table, class_numbers, group_keys, label_matrix, take
+from kitlib.hardware.clock import keep_time
 
 _CODED = ("sex", "anatom_site_general_challenge", "diagnosis")
 _MOST_LABEL_FEATURES = 256  # More would outweigh the image.
@@ -171,6 +172,7 @@ def _drafted(
     shards = []
     with progress("Writing records", len(ids), files.kind) as bar:
         for number, rows in enumerate(_plan_shards(table, shard_size)):
+            keep_time("writing the records, whose finished files are kept")
             names = [ids[row] for row in rows]
             values = {name: column[rows].tolist() for name, column in features.items()}
             contents = [

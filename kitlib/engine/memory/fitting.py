@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from kitlib._errors import KitError
 from kitlib.config.config import Config
 from kitlib.engine.compile_cache import compile_once
 from kitlib.hardware import memory
 from kitlib.hardware.devices import Hardware
 from kitlib.hardware.hosts import on_leader, say
-from kitlib.hardware.memory import HEADROOM, in_words
+from kitlib.hardware.memory import HEADROOM, OutOfMemory, in_words
 
 
 class Attempt(NamedTuple):
@@ -76,7 +75,7 @@ def fitted_training(
             f"Even with remat and micro_batch_size=1, it takes {smallest.against(limit)}. Use a smaller size "
             "or backbone, a larger freeze_blocks or, on several devices, shard=True."
         )
-    raise KitError(
+    raise OutOfMemory(
         f"A training step with batch_size={config.batch_size} at {config.size} px does not fit: it takes "
         f"{best.against(limit)}. {remedy}"
     )
@@ -100,7 +99,7 @@ def fitted_prediction(
     if compiled := tried.within((limit or math.inf) - beside):
         return compiled
     assert limit
-    raise KitError(
+    raise OutOfMemory(
         f"Prediction does not fit: even one image at a time takes {tried.against(limit - beside)}. Use a "
         "smaller size or backbone or, on several devices, shard=True."
     )

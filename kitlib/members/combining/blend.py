@@ -10,6 +10,7 @@ import pandas as pd
 from kitlib._arguments import real_number, whole_number
 from kitlib._errors import KitError, some
 from kitlib.data.tables.table import Table, task_of
+from kitlib.hardware.clock import keep_time
 from kitlib.members.base import Member, holds_rows_out
 from kitlib.members.combining.candidates import Candidates, Tests, choose_method, scales_taken
 from kitlib.members.combining.combined import SCORE_COLUMNS, Arrays, Combined, choices_by_fold, stored_parts
@@ -281,6 +282,7 @@ def _greedy(found: Candidates, rows: np.ndarray, rounds: int) -> np.ndarray:
     best = -np.inf
     weights = shares
     for size in range(1, rounds + 1):
+        keep_time("the blend")
         trials = found.restored((total + values) / size)
         scores = sign_of(pool.metric) * score_each(y, trials, pool.metric, task_of(pool.table))
         # Where the metric cannot tell, lean to the plain mean: the least used member, the later round.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kitlib._arguments import real_number, whole_number
+from kitlib.hardware.clock import keep_time
 from kitlib.members.combining.forest import NODE, Forest
 
 _MOST_BINS, _FEWEST_BINS = 255, 32
@@ -66,6 +67,7 @@ class Boosting:
         raw = np.repeat(baseline[:, None], len(y), axis=1)  # [output, row]
         rounds = []
         for _ in range(self.max_iter):
+            keep_time("the stack")
             pred = (expit(raw) if len(classes) == 2 else softmax(raw, axis=0)) if classify else raw
             curvature = pred * (1 - pred) if classify else np.ones_like(raw)
             levels, values, leaves = self._grow(bins, weights * (pred - targets), weights * curvature, random)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from kitlib._errors import KitError
 from kitlib.data.tables.table import Table, task_of
+from kitlib.hardware.clock import keep_time
 from kitlib.members.combining.candidates import Candidates
 from kitlib.members.combining.combined import Arrays, Combined, choices_by_fold, stored_parts
 from kitlib.members.entrants import MemberLike
@@ -183,6 +184,7 @@ def _move(y: np.ndarray, pred: np.ndarray, cuts: np.ndarray, j: int, output: Out
             places[[0, -1]] *= (0.99, 1.01)
         return np.union1d(places[:: len(places) // most + 1], cuts[j])
 
+    keep_time("the thresholds")
     task = output.task
     metric = output.metric
     values = pred[:, 0 if task.scaled else j]

@@ -71,13 +71,16 @@ class Features(torch.nn.Module):
 def translate(model: Features, shape: tuple[int, int], title: str) -> tuple[Graph, Arrays]:
     graph, arrays = export(model, shape, title)
     images = np.random.default_rng(0).standard_normal((_CHECKED_BATCH, *shape, 3), np.float32)
+    run = jax.jit(graph.run, static_argnums=2)
+    # Without dropout and batch norm, training computes what evaluation does, and one check serves both.
+    has_one_mode = graph.training.nodes == graph.evaluation.nodes
     for mode, tolerance in _TOLERANCE.items():
         reference = copy.deepcopy(model).train(mode == "training")  # Training moves batch norm's statistics.
         with torch.no_grad(), Steady():
             results = reference(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
         expected = results["features" if graph.channels else "map"].numpy()
         with jax.default_matmul_precision("float32"):
-            found = jax.jit(graph.run, static_argnums=2)(arrays, images, mode == "training")
+            found = run(arrays, images, mode == "training" and not has_one_mode)
         if graph.channels:
             error = difference(found.features, expected)
         else:

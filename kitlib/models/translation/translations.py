@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import json
+import math
 import os
 import re
 import subprocess
@@ -20,6 +21,7 @@ from kitlib._errors import KitError, some
 from kitlib._files import file_checksum
 from kitlib._optional import require
 from kitlib.hardware import machine
+from kitlib.hardware.clock import keep_time, seconds_left
 from kitlib.hardware.hosts import say
 from kitlib.identity.digests import function_digest
 from kitlib.models.translation.exchange import Request, Translation
@@ -85,7 +87,12 @@ def _in_a_child(request: Request, target: Path, *trained: str) -> None:
         complaint = Path(scratch) / "error.txt"
         arguments = [json.dumps(request), str(target), str(complaint), *trained]
         command = [sys.executable, "-m", f"{__package__}.libraries", *arguments]
-        child = subprocess.run(command, env=environment, capture_output=True, check=False)
+        limit = None if math.isinf(seconds_left()) else seconds_left()
+        try:
+            child = subprocess.run(command, env=environment, capture_output=True, check=False, timeout=limit)
+        except subprocess.TimeoutExpired:
+            keep_time(f"translating '{request.backbone}'")
+            raise
         if complaint.exists():
             raise KitError(complaint.read_text(encoding="utf-8"))
     if child.returncode or not target.exists():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.hardware import machine
+from kitlib.hardware.clock import keep_time
 from kitlib.members.second_stage import Lesson
 from kitlib.tasks.kinds import Task
 
@@ -14,6 +15,7 @@ _PENALTIES = 10 ** np.arange(5, -1.5, -0.5)  # On half the squared weights, besi
 _PARTS = 3
 _MOST_THREADS = 16
 _ROWS_FOR_ONE_PART = 5000  # With more, a single held-out part tells the penalties apart.
+_OUTPUTS_A_ROW = 20  # With many outputs, a row costs and tells as much as several.
 _INTERCEPT_PENALTY = 0.01  # Only so that a class which no row has gets a finite one.
 _CURVATURE = 0.05  # A typical second derivative of the cross-entropy. It sets the speed, not the result.
 
@@ -42,6 +44,7 @@ def fit_linear(
     """
     from threadpoolctl import threadpool_limits
 
+    keep_time("the linear fit")
     centre = x.mean(axis=0)
     axes = _principal_axes(x - centre)
     # The penalty is the same along any axes, and along these the solver needs a tenth of the steps.
@@ -78,7 +81,7 @@ def _best_penalty(
     numbers = pd.factorize(groups, sort=True)[0]
     parts = np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % _PARTS
     held_out_parts = np.unique(parts)
-    if len(x) > _ROWS_FOR_ONE_PART:
+    if len(x) * max(y.shape[1] // _OUTPUTS_A_ROW, 1) > _ROWS_FOR_ONE_PART:
         held_out_parts = held_out_parts[:1]
     masks = [parts == part for part in held_out_parts]
     solved = [np.zeros((x.shape[1], y.shape[1]))] * len(masks)
@@ -114,6 +117,7 @@ def _solve(
     scale = (squares * (1 if task.scaled else _CURVATURE) + penalties) ** -0.5
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        keep_time("the linear fit")
         coefficients = flat.reshape(start.shape) * scale
         logits = x @ coefficients.astype(np.float32)
         errors = (weights * (task.activate(logits) - y)).astype(np.float32)

@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,12 +22,13 @@ from kitlib.data.folds import check_folds
 from kitlib.data.images.decoding import Preprocessing
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.corrected import label_caveats
-from kitlib.data.tables.table import Table, take, task_of
+from kitlib.data.tables.table import Table, fold_numbers, take, task_of
+from kitlib.hardware.clock import ending_by
 from kitlib.hardware.devices import current
 from kitlib.inputs.ancestry import Ancestry
 from kitlib.inputs.examples import Examples
 from kitlib.inputs.metadata import Encoder
-from kitlib.inputs.readers import Images
+from kitlib.inputs.readers import Chosen, Images, RecordImages
 from kitlib.inputs.targets import class_weights_of
 from kitlib.members import saving
 from kitlib.members.base import Effort, Request
@@ -75,9 +77,9 @@ def probe(
         train: The training records, whose table has folds.
         test: Records to predict.
         out: The probe's folder, which `load_blend` opens. A later probe there replaces this one, and uses
-            the features that were kept.
+            the features that were kept there or by the probes beside it.
         estimator: A scikit-learn estimator, in place of the linear model.
-        hours: Give up with a KitError as soon as the features would take longer than this, from the call.
+        hours: Give up with a KitError as soon as it is clear that the probe will take longer than this.
 
     Returns:
         The Probe, which is a member as a run is.
@@ -90,11 +92,12 @@ def probe(
     folder = local_path("out", out)
     examples = _checked(config, train, test, folder)
     learner = LinearModel.fit if estimator is None else learner_of(estimator, examples.task)
-    embedder = embedder_of(config)
     sets = [train] if test is None else [train, test]
-    with lock(folder):
+    with ending_by(deadline), ExitStack() as held:
+        embedder = embedder_of(config)
+        held.enter_context(lock(folder))
         frozen = Shelf(folder).put("frozen.npz", embedder.weights_file())
-        features, seconds = kept_features(embedder, frozen, sets, folder / "features", deadline)
+        features, seconds, new_seconds = kept_features(embedder, frozen, sets, folder)
         embedded = time.monotonic()
         matrix = ProbeMatrix.of(examples.blueprint(config, embedder.architecture), examples, features[0])
         made = Probe(
@@ -103,7 +106,11 @@ def probe(
         made._fit(learner, stored_images(train).checksums)
         if test is not None:
             made._keep_test(test, features[1])
-        made.seconds = {"features": seconds, "fitting": time.monotonic() - embedded}
+        made.seconds = {
+            "loading": embedded - began - new_seconds,
+            "features": seconds,
+            "fitting": time.monotonic() - embedded,
+        }
         made.save(folder)
     return made
 
@@ -124,7 +131,7 @@ def _checked(config: Config, train: Records, test: Records | None, folder: Path)
 
 
 class Probe(FoldModels):
-    """Made by `probe`. `seconds` says how long its "features" and its "fitting" took.
+    """Made by `probe`. `seconds` says how long its "loading", its "features" and its "fitting" took.
 
     >>> kit.probe(config, train, out="runs/probe").name
     'probe'
@@ -234,7 +241,7 @@ class Probe(FoldModels):
         embedder = self._embedder(request.precision)
 
         def predict(source: Images) -> np.ndarray:
-            features = features_of(embedder, table, source, views)
+            features = features_of(embedder, table, source, range(views))
             readable = ~unreadable_rows(table, source)
             outputs = np.zeros((len(folds), len(table), self._learnt_task.outputs))
             if readable.any():
@@ -270,6 +277,28 @@ class Probe(FoldModels):
     def _sections(self) -> list[str | pd.DataFrame]:
         title = f"Probe '{self.name}': out-of-fold {self._metric.title} {self.score:.4f}"
         return [title, self.scores.rename(columns={"score": self._metric.name}), interval_note(self.table)]
+
+
+def weights_in(made: Probe) -> float:
+    """The number of its backbone's weights."""
+    return (made.path / made._frozen).stat().st_size / np.float32().nbytes
+
+
+def held_out_by_view(made: Probe, train: Records, rows: np.ndarray, views: list[int]) -> np.ndarray:
+    """[view, row, output]: what it predicts for these training rows in each flip, each by its own fold."""
+    table = take(made.table, rows)
+    folds = fold_numbers(table)
+    source = Chosen(RecordImages([train]), rows)
+    embedder = made._embedder(None)
+    made._embedders.clear()  # Or its weights would stay on the devices.
+    found = np.zeros((len(views), len(rows), task_of(table).outputs))
+    for place, view in enumerate(views):
+        features = features_of(embedder, table, source, range(view, view + 1))
+        for fold in np.unique(folds).tolist():
+            own = folds == fold
+            (outputs,) = made._outputs(take(table, own), features[own], [fold])
+            found[place, own] = made._learnt_task.scored(outputs)
+    return found
 
 
 def open_probe(saved: Saved, opener: Opener) -> Probe:
