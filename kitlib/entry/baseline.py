@@ -135,6 +135,7 @@ class _Search:
             test_images=len(call.test or ()),
             examples=len(case_table(table)),
             folds=tuple(np.setdiff1d(fold_numbers(table), -1).tolist()),
+            rare=call.decisions.rare_examples,
         )
         self.results: list[Result] = []
         self.members: dict[str, FoldModels] = {}

@@ -32,16 +32,16 @@ from kitlib.tasks.metrics import Metric, as_metric, formula_of, metric_for
 # The default ones, with their millions of weights. All are published under Apache 2.0.
 BACKBONES = {
     "transformers:facebook/dinov2-small": 22,
-    "timm:convnext_tiny.fb_in22k": 28,
     "transformers:facebook/dinov2-base": 87,
+    "timm:convnext_tiny.fb_in22k": 28,
     "timm:convnext_base.fb_in22k": 88,
     "transformers:facebook/dinov2-large": 304,
 }
 LEAST_SECONDS = 5
 _LEAST_CORE_SECONDS = 0.01  # For a PyTorch network to embed one image on one core.
 _LEAST_LOADING_SECONDS = 20  # For a PyTorch network to load.
-_STEPS = (4, 6, 8, 12, 16, 24, 32)  # The sides to try, in steps of `_step`.
-_NEAR = 0.85  # A side above this share of the largest is left out for that one.
+_STEPS = (4, 6, 7, 8, 12, 16, 24, 32)  # The sides to try, in steps of `_step`.
+_NEAR = 0.9  # A side above this share of the largest is left out for that one.
 _MANY_IMAGES = 100_000  # The features of five layers would not fit in memory.
 _BFLOAT16_GAIN = 1.5  # On products alone. Converting takes some of that back.
 

@@ -16,6 +16,7 @@ _TRANSLATING = 30
 _LOADING = 10
 _FITTING_AN_EXAMPLE = 0.005
 _STEP_LOADING = 4  # A training step takes this many times as long to build and compile as an embedding.
+_CONVNEXT_ON_A_CPU = 1.5  # Its depthwise convolutions do little arithmetic in much time.
 _FOLD_SECONDS = 2  # For its files and its scores.
 _KEPT_A_PIXEL = 1000  # Bytes, for the backward pass in half precision.
 _FEATURES = 2000
@@ -73,7 +74,9 @@ class Costs:
 
     def work(self, config: Config) -> float:
         """Of one pass, where a small network at 224 px is 1. Attention grows faster than the pixels do."""
-        return self._size(config.backbone) * (math.prod(shape_of(config)) / _PIXELS) ** 1.05
+        is_slow = self.machine.accelerator == "cpu" and "convnext" in str(config.backbone)
+        network = self._size(config.backbone) * (_CONVNEXT_ON_A_CPU if is_slow else 1)
+        return network * (math.prod(shape_of(config)) / _PIXELS) ** 1.05
 
     def activations(self, config: Config) -> float:
         """The bytes that one pass of a training step keeps on a device."""

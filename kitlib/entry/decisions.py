@@ -1,5 +1,6 @@
 """What `baseline` makes of the tables: groups, folds, inputs and what to train on, and how it says so."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from kitlib._errors import KitError, setting, some
 from kitlib.data.folds import check_folds, make_folds
-from kitlib.data.tables.table import FOLD, Table, fold_numbers, label_matrix, task_of
+from kitlib.data.tables.table import FOLD, Table, case_table, fold_numbers, label_matrix, task_of
 from kitlib.inputs.metadata import as_word
 from kitlib.leaks.columns import GROUP, INPUT, NEITHER, Reading, other_columns, read_columns, without_suspects
 from kitlib.leaks.report import Audit
@@ -58,6 +59,17 @@ class Decisions:
     def groups(self) -> list[str]:
         """The columns whose values each stay in one fold."""
         return list(dict.fromkeys([*filter(None, [self.train.group]), *self.reading.groups.kept]))
+
+    @property
+    def rare_examples(self) -> float:
+        """Of the rarer class of two or, where the metric counts all classes alike, of a rather rare one."""
+        task = task_of(self.train)
+        by_class = self.settings["class_weights"] or self.metric.name in ("auc", "average_precision")
+        if task.scaled or not (by_class or task.name == "binary"):
+            return math.inf
+        labels = label_matrix(case_table(self.train))
+        counts = task.true_and_chosen(labels, labels)[0].sum(axis=0)
+        return float(np.quantile(counts, 0.25, method="lower"))
 
     def with_folds(self, table: Table, report: Audit, earlier: pd.Series | None = None) -> Table:
         """The records' table, with folds that keep groups and copies together. Its own folds stay.

@@ -14,7 +14,7 @@ from kitlib.entry.trials import Backbone, Machine, Problem, Result, Trial, lates
 MARGIN = 1.5  # A trial is begun only if it would still end in time after taking this many times as long.
 # Shares of the time left, which one trial may take.
 _FOR_A_BACKBONE = 0.2
-_FOR_A_SIZE = 0.5
+_FOR_A_SIZE = 0.6
 _FOR_A_FIRST_TUNING = (0.05, 0.33, 1)
 _FOR_A_SECOND_RATE = 0.5
 _FOR_A_MODEL = 0.45
@@ -22,6 +22,7 @@ _FOR_A_MODEL = 0.45
 _FOR_PROBES = 0.3
 _FOR_RANKING = 0.25
 
+_GROWTH = 1.25  # A side that is nearer than this factor to a probed one adds too little.
 _EPOCHS = 3  # With fewer, fine-tuning does not catch up with its probe.
 _FIRST_EPOCH_SIZE = 4000  # A larger set is ranked on epochs of so many examples.
 _MOST_EPOCHS = 12
@@ -150,9 +151,12 @@ class _Search:
                 if max(config.tta for config in alike) < views <= self.problem.views:
                     yield self.probe(best.replace(tta=views), "more views of a backbone's best probe")
         for backbone in self.backbones:
-            config = self.probes_of(backbone)[0].config
+            own = self.probes_of(backbone)
+            sides = [self.side(probe.config) for probe in own]
             for size in reversed(sizes_for(backbone, self.problem.shape)):
-                yield self.probe(config.replace(size=size, tta=1), "a size in between, for the blend")
+                config = own[0].config.replace(size=size, tta=1)
+                if all(not 1 / _GROWTH < self.side(config) / side < _GROWTH for side in sides):
+                    yield self.probe(config, "a size in between, for the blend")
 
     def other_backbones(self) -> Iterator[Trial]:
         for config in self.problem.firsts:
@@ -164,7 +168,7 @@ class _Search:
         top = max((probe.config for probe in self.probes_of(backbone)), key=self.side)
         for size in reversed(sizes_for(backbone, self.problem.shape)):
             config = top.replace(size=size, tta=1)
-            if self.side(top) < self.side(config) <= most * self.side(top):
+            if _GROWTH * self.side(top) <= self.side(config) <= most * self.side(top):
                 yield self.probe(config, "a larger size")
 
     def probe(self, config: Config, why: str, share: float = 1) -> Trial:

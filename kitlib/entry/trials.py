@@ -11,6 +11,7 @@ from kitlib.config.config import Config
 Backbone = str | Callable
 Failure = Literal["memory", "time", "other"]
 _LEAST_RANKED = 300  # Examples in the folds that rank the recipes, so that their score can choose.
+_LEAST_RARE = 30  # Of a rare class, likewise.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Problem:
         images, test_images: The rows of the two tables.
         examples: What a model learns from and is scored on: the cases, or else the images.
         folds: The table's.
+        rare: The examples of a rare class, if the metric depends on such classes.
         views: How many of the flips leave the labels as they are: 1, 2 if only a mirror does, or all.
     """
 
@@ -32,12 +34,14 @@ class Problem:
     test_images: int
     examples: int
     folds: tuple[int, ...]
+    rare: float = math.inf
     views: int = 1
 
     @property
     def ranking_folds(self) -> tuple[int, ...]:
-        """The first fold, or as many as a small set needs."""
-        return self.folds[: math.ceil(_LEAST_RANKED * len(self.folds) / self.examples)]
+        """The first fold, or as many as a small set or a rare class needs."""
+        share = max(_LEAST_RANKED / self.examples, _LEAST_RARE / max(self.rare, 1))
+        return self.folds[: math.ceil(share * len(self.folds))]
 
     @property
     def learnt(self) -> int:

@@ -16,7 +16,7 @@ from kitlib.entry.proposing import propose
 from kitlib.entry.trials import Machine, Problem, Result, Timing, Trial, latest
 
 GIB = 2**30
-SMALL, CONVNEXT, BASE, _, LARGE = choices.BACKBONES
+SMALL, BASE, CONVNEXT, _, LARGE = choices.BACKBONES
 
 
 class World(NamedTuple):
@@ -34,13 +34,13 @@ WORLDS = {
 }
 # The multiplications for one image of 224 px, and the values that training keeps for each pixel.
 NETWORKS = dict(
-    zip(choices.BACKBONES, [(6e9, 400), (4.5e9, 450), (23e9, 800), (15e9, 1000), (81e9, 2100)], strict=True)
+    zip(choices.BACKBONES, [(6e9, 400), (23e9, 800), (4.5e9, 450), (15e9, 1000), (81e9, 2100)], strict=True)
 )
 
 
 def problem_of(rows, side, backbones=tuple(choices.BACKBONES), views=8):
     firsts = (kit.Config(backbone=name, size=choices.sizes_for(name, (side, side))[0]) for name in backbones)
-    return Problem(tuple(firsts), (side, side), rows, rows // 4, rows, (0, 1, 2, 3, 4), views)
+    return Problem(tuple(firsts), (side, side), rows, rows // 4, rows, (0, 1, 2, 3, 4), views=views)
 
 
 def real_memory(config, world):
@@ -123,6 +123,8 @@ def could_still_run(problem, results, machine, seconds):
     for first in problem.firsts:
         sizes = choices.sizes_for(first.backbone, problem.shape)
         is_probed = any(result.config.backbone == first.backbone for result in finished)
+        sides = [result.config.size for result in finished if result.config.backbone == first.backbone]
+        sizes = [size for size in sizes if all(not 0.8 < size / side < 1.25 for side in sides)]
         trials += [
             Trial(first.replace(size=size), problem.folds, "") for size in sizes[: None if is_probed else 1]
         ]
@@ -230,7 +232,7 @@ def test_a_backbone_that_cannot_be_had_is_tried_once():
 
     results, _, _ = played(problem_of(2000, 448), WORLDS["two T4s"], 9 * 3600, fails=fails)
     assert [result.config.backbone for result in results if result.failure] == [SMALL, LARGE]
-    assert results[1].config.backbone == CONVNEXT and BASE in {result.config.backbone for result in results}
+    assert results[1].config.backbone == BASE and CONVNEXT in {result.config.backbone for result in results}
 
 
 def test_a_first_probe_that_would_be_late_is_halved_and_no_larger_backbone_follows():
@@ -239,6 +241,6 @@ def test_a_first_probe_that_would_be_late_is_halved_and_no_larger_backbone_follo
 
 
 def test_sizes_keep_the_records_shape_and_suit_the_patches():
-    assert choices.sizes_for(SMALL, (224, 448)) == [(112, 224), (168, 336), (224, 448)]
-    assert choices.sizes_for(CONVNEXT, (224, 224)) == [128, 224]
+    assert choices.sizes_for(SMALL, (224, 448)) == [(112, 224), (168, 336), (196, 392), (224, 448)]
+    assert choices.sizes_for(CONVNEXT, (224, 224)) == [128, 192, 224]
     assert choices.sizes_for("tiny", (20, 20)) == [20]
