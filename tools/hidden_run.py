@@ -16,8 +16,9 @@ from PIL import Image
 
 import kitlib as kit
 from kitlib.__main__ import main
-from kitlib.entry import choices, stages
+from kitlib.entry import baseline, proposing
 from kitlib.entry.combining import Entry
+from kitlib.entry.trials import Machine, Problem, Result, Trial
 from kitlib.runs.preflight.compiler import _without_network
 
 _CODE = """\
@@ -73,13 +74,16 @@ def _show(data: Path, part: str, count: int) -> pd.DataFrame:
 def _train_an_entry(data: Path, out: Path) -> None:
     """The command, told to fine-tune after its first probe and to keep that run whatever it scores."""
 
-    def with_the_run(entry: Entry, run: kit.Run) -> Entry:
-        return Entry(kit.blend([entry.member, run], weights="equal"), [*entry.used, run], entry.calls)
+    def propose(problem: Problem, results: list[Result], machine: Machine, seconds: float) -> Trial | None:
+        if not results:
+            return proposing.propose(problem, results, machine, seconds)
+        config = results[0].config.replace(epochs=1, batch_size=8, augment="none")
+        return Trial(config, problem.folds, "to be shipped", results[0].name) if len(results) == 1 else None
 
-    choices.MOST_EPOCHS = 1
-    choices.larger_sizes = choices.further_probes = lambda *arguments: []
-    stages.joined = with_the_run
-    stages.helps = lambda new, old: True
+    def with_all(members: list[kit.Member], *arguments: object) -> Entry:
+        return Entry(kit.blend(members, weights="equal"), {member.name: 1 for member in members}, ())
+
+    vars(baseline).update(propose=propose, best_of=with_all)
     main(["baseline", str(data), "--id", "id", "--target", "y", "--backbone", "tiny", "--out", str(out)])
     if not list(out.glob("entry/run-*/run.json")):
         sys.exit("The entry holds no fine-tuned run.")

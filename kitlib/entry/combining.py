@@ -116,6 +116,7 @@ def best_with(entry: Member, other: Member) -> Member:
     best = other if helps(other, entry) else entry
     with suppress(KitError):
         mean = blend([entry, other], weights="equal")
+        say(f"Their {mean.name}: {scored(mean)}.")
         best = mean if helps(mean, best) else best
     return finished(Entry.of(best)).member
 

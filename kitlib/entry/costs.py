@@ -91,7 +91,7 @@ class Costs:
         return self._bytes(config.backbone) * (1 + 4 * (1 - config.freeze_blocks)) + self.activations(config)
 
     def disk(self, trial: Trial) -> float:
-        """Probes share their weights. The entry copies a run's, and a fold in training has two checkpoints."""
+        """Probes share their weights. The entry copies a run's, and training keeps two checkpoints."""
         config = trial.config
         if trial.is_probe:
             features = 4 * _FEATURES * self._size(config.backbone) ** 0.5 * self.passes(trial)

@@ -42,9 +42,9 @@ class Shelf:
     def put(self, name: str, content: bytes) -> str:
         """Gives the name that the file got."""
         path = self.folder / name.replace(".", f"-{_hash(content)}.")
-        if not (path.is_file() and path.read_bytes() == content):
-            if not self._linked(path, content):
-                write_bytes(path, content)
+        is_there = path.is_file() and path.read_bytes() == content
+        if not is_there and not self._linked(path, content):
+            write_bytes(path, content)
         self._in_use.add(path.name)
         return path.name
 

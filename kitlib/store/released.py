@@ -33,7 +33,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def config_text(config: Config) -> str:
-    """The config as format 3 wrote it. Kept features and `baseline`'s journal are named after this text."""
+    """The config as format 3 wrote it. Kept features, and its `baseline` folders, are known by this text."""
     settings = config.to_dict() | {"remat": config.remat is True}
     if not config.mask_loss:
         del settings["mask_loss"]

@@ -46,7 +46,19 @@ class StandIn(Pretend):
         return task.activate((3.5 if task.exclusive else 5) * y - 2.5 + noise)
 
 
-KINDS = ("run", "ranked run", "files", "other images", "mean", "logit", "rank", "nested", "stack", "tuned")
+KINDS = (
+    "run",
+    "ranked run",
+    "files",
+    "other images",
+    "mean",
+    "logit",
+    "rank",
+    "nested",
+    "stack",
+    "tuned",
+    "calibrated",
+)
 _TREES = {"max_iter": 4, "learning_rate": 0.7, "min_samples_leaf": 2, "l2_regularization": 0.1}
 
 
@@ -58,6 +70,7 @@ def exists(kind, problem, metric):
         "logit": not numbers,
         "other images": problem.cases,
         "rank": metric in OF_ORDER,
+        "calibrated": not numbers,
         "tuned": metric in (*OF_LABELS, "pf1"),
     }.get(kind, True)
 
@@ -83,6 +96,7 @@ def make(kind, problem, metric):
         "rank": ranks,
         "nested": lambda: kit.blend([ranks(), b], metric=metric, weights="equal"),
         "stack": lambda: kit.stack([ranks(), a], metric=metric, params=_TREES),
+        "calibrated": lambda: kit.calibrate(ranks(), metric),
         "tuned": lambda: kit.tune_thresholds(ranks(), metric),
     }
     return build[kind]()

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import kitlib as kit
+from kitlib.entry import proposing
 from tests.compatibility import third
 from tests.compatibility.third import PROBES, RELEASE, RUNS, STOPPED, call_baseline, call_run, records_for
 
@@ -105,27 +106,39 @@ def test_a_baselines_entry_predicts_again(name):
 
 def take_up(name):
     """The same call again. Its probes lose their kept features, so that one which is made again shows."""
-    kept = list(Path("baselines", name).glob("probe_*/features"))
+    out = Path("baselines", name)
+    kept = list(out.glob("probe_*/features"))
     assert kept
     for folder in kept:
         shutil.rmtree(folder)
     entry = call_baseline(name)
     assert [folder for folder in kept if folder.exists()] == []
-    check_member(entry, "baselines/finished")
-    submission = pd.read_csv(f"baselines/{name}/submission.csv")
-    pd.testing.assert_frame_equal(submission, pd.read_csv(RELEASE / "baselines/finished/submission.csv"))
+    check_member(kit.load_blend(out / "earlier_1/entry"), f"baselines/{name}")
+    assert entry.score <= kit.load_blend(out / "probe_16px").score
+    return pd.read_csv(out / "trials.csv").set_index("trial")
 
 
-def test_a_finished_baseline_is_found_done(capsys):
-    take_up("finished")
+@pytest.fixture
+def nothing_new(monkeypatch):
+    """The search stops at the first trial that the release had not begun."""
+
+    def propose(problem, results, *arguments):
+        trial = proposing.propose(problem, results, *arguments)
+        return trial if any(result.trial == trial for result in results) else None
+
+    monkeypatch.setattr("kitlib.entry.baseline.propose", propose)
+
+
+def test_a_finished_baseline_is_found_done(nothing_new, capsys):
+    trials = take_up("finished")
+    assert list(trials.index) == ["probe_16px", "probe_16px_4views", "fine_tuned"]
     assert "steps_per_epoch" not in capsys.readouterr().out
 
 
-def test_a_half_done_baseline_goes_on_from_where_it_was_killed(capsys):
-    take_up("half_done")
+def test_a_half_done_baseline_goes_on_from_where_it_was_killed(nothing_new, capsys):
+    assert take_up("half_done")["folds"].to_dict() == {"probe_16px": "0 1", "fine_tuned": "0 1"}
     assert "Resuming after epoch 1." in capsys.readouterr().out
     resumed = kit.load_run("baselines/half_done/fine_tuned")
     unbroken = kit.load_run("baselines/finished/fine_tuned")
-    assert resumed.complete and Path("baselines/half_done/probe_16px_4views").is_dir()
     losses = [run.history.query("fold == 0")["loss"] for run in (resumed, unbroken)]
     np.testing.assert_allclose(*losses, rtol=1e-3)

@@ -1,18 +1,18 @@
-import json
 import runpy
 import shutil
-import time
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import kitlib as kit
 from kitlib.__main__ import main
-from kitlib.entry import choices, combining, stages
+from kitlib.entry import choices, combining, running
 from kitlib.entry.decisions import Decisions
-from kitlib.hardware import machine
+from kitlib.hardware import clock, machine
+from kitlib.hardware.memory import OutOfMemory
 from kitlib.notebook import command as folder_command
 from kitlib.runs.probing import linear
 from kitlib.scoring import intervals
@@ -20,15 +20,23 @@ from kitlib.store.saver import Saver
 from tests.checks.checks import CHECKS, Entry, Subject
 from tests.checks.pictures import both_sets
 from tests.checks.problems import Problem
-from tests.support import TINY, images_of, painted, python, relabelled, rows
+from tests.members.fakes import FakeRun
+from tests.support import LINEAR, images_of, mean_colour, painted, play, python, rows
+
+TUNED = {"epochs": 2, "batch_size": 8, "learning_rate": 0.1, "augment": "none"}
 
 
 @pytest.fixture(autouse=True)
 def _quickly(simulate, monkeypatch):
     simulate(1)
     monkeypatch.setattr(intervals, "RESAMPLES", 50)
-    monkeypatch.setattr(choices, "MOST_EPOCHS", 2)
-    monkeypatch.setattr(choices, "_COMPILING_SECONDS", 1e9)  # No fine-tuning, unless a test sets it back.
+
+
+@pytest.fixture
+def weak_probe(monkeypatch):
+    """A probe that leaves much to learn, which calibrating does not make up for."""
+    monkeypatch.setattr(linear, "_PENALTIES", [1e5])
+    monkeypatch.setattr(combining, "calibrate", lambda member: member)
 
 
 @pytest.fixture
@@ -52,20 +60,24 @@ def command(folder, *more):
 @pytest.mark.slow
 @pytest.mark.program
 def test_the_command_its_script_and_its_saved_entry_give_one_submission(folder, capsys, monkeypatch):
-    monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
+    play(monkeypatch, {"size": 224})
     command(folder, "--metric", "f1")
     out, said = folder.parent / "out", capsys.readouterr().out
     assert "Columns beside the images: age." in said
-    assert all(
-        f"{stage}: held-out f1" in said for stage in ("probe_128px", "probe_224px", "blend", "tuned member")
-    )
+    assert all(f"{stage}: held-out f1" in said for stage in ("probe_128px", "probe_224px"))
     submission = (out / "submission.csv").read_text()
     assert pd.read_csv(out / "submission.csv")["target"].tolist() == rows(12)["target"].tolist()
 
     moved, expected = shutil.move(out / "entry", folder.parent / "moved"), folder.parent / "expected.csv"
     (out / "submission.csv").unlink()
+    elsewhere = folder.parent / "elsewhere"
+    shutil.copytree(folder, elsewhere / "data")
+    out = shutil.move(out, elsewhere / "out")
+    script = (out / "recipe.py").read_text()
+    assert "kit.read_table(" in script and str(folder.parent) not in script
     runpy.run_path(str(out / "recipe.py"))
     assert (out / "submission.csv").read_text() == submission
+    assert kit.load_blend(out / "entry").table.layout == kit.load_blend(moved).table.layout
     shutil.rmtree(out)
     program = f"""import kitlib as kit
 entry = kit.load_blend({str(moved)!r})
@@ -85,6 +97,7 @@ kit.write_submission(found, {str(folder / "sample_submission.csv")!r}, {str(expe
         (["--hours", "0.0001"], "too little time"),
         (["--hours", "0.005", "--backbone", "timm:resnet18"], "too little time"),
         (["--backbone", "tinny"], "tinny"),
+        (["--backbone", "tinny", "huge"], "None of the backbones"),
     ],
 )
 def test_bad_input_is_refused_before_records_are_written(more, message, folder):
@@ -112,14 +125,15 @@ def test_a_killed_call_leaves_an_entry_and_the_next_goes_on(tmp_path, monkeypatc
             raise KeyboardInterrupt
         return kit.probe(config, *arguments, **options)
 
-    monkeypatch.setattr(stages, "probe", dying)
+    play(monkeypatch, {"tta": 4})
+    monkeypatch.setattr(running, "probe", dying)
     options = {"backbone": "tiny", "sample": problem.samples()["integers"]}
     with pytest.raises(KeyboardInterrupt):
         kit.baseline(train, test, out, **options)
     assert len(pd.read_csv(out / "submission.csv")) == len(problem.answers)
-    assert json.loads((out / "baseline.json").read_text())["begun"] == [{"size": 16, "tta": 4}]
     entry = kit.baseline(train, test, out, **options)
     assert calls == [1, 4, 4]
+    assert pd.read_csv(out / "trials.csv")["trial"].tolist() == ["probe_16px", "probe_16px_4views"]
     made = Entry(entry, problem, tmp_path, test, tmp_path / "test", least=0.95)
     for check, applies in CHECKS.items():
         if applies(Subject("entry", problem, None)):
@@ -127,96 +141,145 @@ def test_a_killed_call_leaves_an_entry_and_the_next_goes_on(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("metric", ["accuracy", "macro_f1"])
-def test_on_labels_of_noise_the_score_is_at_chance(metric, test, tmp_path):
-    records = painted(rows(400, folds=4), tmp_path, noise=60)
-    labels = [np.random.default_rng(seed).permutation(400) % 2 for seed in range(4)]
-    entries = [
-        kit.baseline(relabelled(records, target=noise), test, tmp_path / str(seed), metric, backbone="tiny")
-        for seed, noise in enumerate(labels)
-    ]
-    assert np.mean([entry.score for entry in entries]) < 0.55  # One alone deviates by about 0.027.
-    assert metric != "accuracy" or entries[1].score < 0.56
+def test_the_real_planner_goes_from_probes_to_recipes_and_all_folds(tmp_path):
+    train = painted(rows(120, folds=2), tmp_path, noise=60)
+    entry = kit.baseline(train, None, tmp_path / "out", "log_loss", backbone=[mean_colour, "tinny"])
+    trials = pd.read_csv(tmp_path / "out/trials.csv")
+    assert list(trials)[:7] == ["trial", "backbone", "folds", "score", "seconds", "weight", "why"]
+    assert trials["weight"].sum() == pytest.approx(1) and trials["score"].notna().all()
+    for change in ("a lower rate", "twice the length", "stronger augmentation", "another seed", "more views"):
+        assert trials["why"].str.contains(change).any(), change
+    assert entry.score < trials["score"].median()
+
+
+def test_among_many_trials_of_noise_the_entrys_score_stays_at_chance(monkeypatch):
+    monkeypatch.setattr(FakeRun, "config", SimpleNamespace(metadata=()), raising=False)
+    monkeypatch.setattr(combining, "_stacked", lambda entry, *_: entry)
+    monkeypatch.setattr(intervals, "RESAMPLES", 2)
+    reported, luckiest = [], []
+    for seed in range(10):
+        members = sorted((FakeRun(f"{seed} {n}", 0) for n in range(12)), key=lambda member: -member.score)
+        reported.append(combining.best_of(members, None, 1).member.score)
+        luckiest.append(members[0].score)
+    flattery = np.mean(luckiest) - 0.5
+    assert abs(np.mean(reported) - 0.5) < flattery / 2
 
 
 @pytest.mark.slow
-def test_fine_tuning_is_kept_where_it_helps_and_is_not_repeated(noisy, test, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(choices, "what_to_tune", lambda probes, *_: (probes[0], [1]))
-    monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
-    monkeypatch.setattr("kitlib.hardware.clock._TIMED_SECONDS", 0)
-    monkeypatch.setattr(linear, "_PENALTIES", [1e5])  # A probe that leaves much to learn.
+def test_fine_tuning_is_kept_where_it_helps_and_is_not_repeated(
+    noisy, test, weak_probe, tmp_path, monkeypatch, capsys
+):
+    play(monkeypatch, TUNED | {"folds": (1,)})
     out, sample = tmp_path / "out", pd.DataFrame({"image_name": test.ids, "target": 0.5})
-    entry = kit.baseline(noisy, test, out, "log_loss", backbone="tiny", sample=sample)
+    options = {"metric": "log_loss", "backbone": mean_colour, "sample": sample}
+    entry = kit.baseline(noisy, test, out, **options)
     run, probe = kit.load_run(out / "fine_tuned"), kit.load_blend(out / "probe_16px")
-    assert (run.config.epochs, run.config.weights) == (2, str(probe.path))
-    assert set(entry.oof["fold"]) == {1} and entry.score <= run.score + 1e-6
-    assert kit.compare(entry, probe).difference < 0
-    submission = (out / "submission.csv").read_text()
+    assert run.config.weights == str(probe.path)
+    assert set(entry.oof["fold"]) == {1} and kit.compare(entry, probe).difference < 0
+    submission = pd.read_csv(out / "submission.csv")
     np.testing.assert_allclose(
         kit.load_blend(out / "entry").predict(test)["pred"], entry.test["pred"], atol=1e-5
     )
     assert "epoch 1" in capsys.readouterr().out.lower()
-    assert kit.baseline(noisy, test, out, "log_loss", backbone="tiny", sample=sample).score == entry.score
-    (out / "submission.csv").unlink()
-    runpy.run_path(str(out / "recipe.py"))
-    assert (out / "submission.csv").read_text() == submission
+    assert kit.baseline(noisy, test, out, hours=2, **options).score == entry.score
     assert "epoch 1" not in capsys.readouterr().out.lower()
+    (out / "submission.csv").unlink()
+    runpy.run_path(str(out / "recipe.py"), {"mean_colour": mean_colour})
+    pd.testing.assert_frame_equal(pd.read_csv(out / "submission.csv"), submission, atol=1e-5)
 
 
-def test_the_next_stage_is_the_largest_that_the_measured_time_allows(monkeypatch):
-    last = SimpleNamespace(config=TINY.replace(size=128), seconds={"features": 100})
-    tried = []
-    monkeypatch.setattr(stages.Stages, "_probe", lambda self, config, seconds: tried.append(config))
-
-    def chosen(seconds, options):
-        planner = stages.Stages(None, None, SimpleNamespace(begun=[]), time.monotonic() + seconds, [last])
-        return planner.next_probe(options) and (tried[-1].size, tried[-1].tta)
-
-    sizes, views = choices.larger_sizes(last, (256, 256)), choices.further_probes([last], (128, 128))
-    assert [chosen(seconds, sizes) for seconds in (1000, 300, 150)] == [(256, 1), (192, 1), False]
-    assert [chosen(seconds, views) for seconds in (1000, 300)] == [(128, 4), (128, 2)]
-    assert choices.size_at("dinov2", (224, 448), 4) == (112, 224)
+def test_the_script_has_the_best_fine_tuning_even_where_it_lost(noisy, tmp_path, monkeypatch):
+    play(monkeypatch, TUNED | {"folds": (0, 1), "learning_rate": 1e-9})
+    monkeypatch.setattr("kitlib.entry.baseline.best_of", lambda members, *_: combining.Entry.of(members[0]))
+    kit.baseline(noisy, None, tmp_path, backbone=mean_colour)
+    script = (tmp_path / "recipe.py").read_text()
+    assert "did not improve the entry" in script and "learning_rate=1e-09" in script
+    assert pd.read_csv(tmp_path / "trials.csv")["weight"].tolist() == [1, 0]
 
 
-def test_time_that_is_left_over_goes_to_a_size_that_was_not_probed():
-    def options(*done):
-        probes = [SimpleNamespace(config=TINY.replace(size=size, tta=views)) for size, views in done]
-        return [(one.size, one.tta) for one in choices.further_probes(probes, (256, 256))]
+def test_a_trial_that_runs_out_of_memory_is_listed_and_the_entry_stands(noisy, tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OutOfMemory("It does not fit.")
 
-    assert options((128, 1), (224, 1)) == [(224, 4), (224, 2), (256, 1), (192, 1), (160, 1)]
-    assert options((128, 1), (256, 1), (160, 1)) == [(256, 4), (256, 2), (224, 1), (192, 1)]
-    assert options((128, 1), (256, 1), (256, 4), (224, 1)) == []
+    play(monkeypatch, TUNED | {"folds": (0,)})
+    monkeypatch.setattr(running, "cross_validate", full)
+    assert kit.baseline(noisy, None, tmp_path, backbone=mean_colour).name == "probe_16px"
+    assert pd.read_csv(tmp_path / "trials.csv")["stopped"].fillna("").tolist() == ["", "It does not fit."]
+
+
+def test_the_first_submission_is_on_disk_before_anything_is_combined(noisy, test, tmp_path, monkeypatch):
+    def late(*arguments):
+        assert len(pd.read_csv(tmp_path / "submission.csv")) == len(test)
+        raise clock.TooLittleTime("Too late.")
+
+    play(monkeypatch)
+    monkeypatch.setattr(combining, "tune_thresholds", late)
+    sample = pd.DataFrame({"image_name": test.ids, "target": 0})
+    assert kit.baseline(noisy, test, tmp_path, "f1", backbone=mean_colour, sample=sample).kind == "probe"
+
+
+@pytest.mark.parametrize("stage", [kit.blend, kit.stack, kit.tune_thresholds, kit.calibrate])
+def test_each_way_to_combine_gives_up_at_the_deadline(stage, monkeypatch):
+    run = FakeRun("a")
+    monkeypatch.setattr(intervals, "keep_time", lambda work: None)  # They all end with intervals.
+    with clock.ending_by(0), pytest.raises(clock.TooLittleTime, match="hours"):
+        stage([run] if stage in (kit.blend, kit.stack) else run)
+
+
+def test_the_linear_fit_the_audit_and_the_records_give_up_at_the_deadline(noisy, tmp_path):
+    kit.probe(LINEAR, noisy, out=tmp_path / "probe")
+    stages = {
+        "linear fit": lambda: kit.probe(LINEAR, noisy, out=tmp_path / "probe"),
+        "audit": lambda: kit.audit(noisy),
+        "records": lambda: painted(rows(8), tmp_path),
+    }
+    for name, stage in stages.items():
+        with clock.ending_by(0), pytest.raises(clock.TooLittleTime, match=name):
+            stage()
+
+
+def test_classes_that_kappa_scores_are_learnt_as_grades(noisy, one_small_probe, tmp_path):
+    frame = noisy.table.frame
+    table = kit.read_table(
+        frame.assign(y=10 * frame["target"] + frame["serial"] % 2 + 1), "image_name", "y", task="multiclass"
+    )
+    entry = kit.baseline(kit.open_records(noisy.files, table), None, tmp_path, "qwk", backbone="tiny")
+    assert (entry.table.task, entry.table.classes) == ("ordinal", ("1", "2", "11", "12"))
+    assert entry.score > 0.5
+
+
+def halves():
+    """A backbone that sees how bright each quarter of the picture is."""
+    import keras
+
+    images = keras.Input((16, 16, 3))
+    return keras.Model(images, keras.layers.Flatten()(keras.layers.AveragePooling2D(8)(images)))
+
+
+@pytest.mark.parametrize(("marked", "views"), [(np.s_[:, :8], 1), (np.s_[:8], 2), (np.s_[:], 8)])
+def test_flips_that_would_change_the_label_are_found(marked, views, tmp_path):
+    frame = rows(120)
+    pixels = np.random.default_rng(0).normal(100, 20, (120, 16, 16, 3))
+    (tmp_path / "images").mkdir()
+    for id, label, picture in zip(frame["image_name"], frame["target"], pixels, strict=True):
+        picture[marked] += 20 * label
+        Image.fromarray(picture.astype("uint8")).save(tmp_path / f"images/{id}.png")
+    table = kit.read_table(frame, "image_name", "target")
+    train = kit.write_records(table, tmp_path / "images", tmp_path / "records", 16)
+    made = kit.probe(LINEAR.replace(backbone=halves), train, out=tmp_path / "probe")
+    assert running.harmless_views(made, train) == views
 
 
 @pytest.mark.parametrize(("metric", "kept"), [("f1", True), ("accuracy", False)])
 def test_a_small_gain_keeps_thresholds_unless_the_usual_cut_suits_the_metric(metric, kept, monkeypatch):
     table = kit.read_table(rows(20), "image_name", "target")
-    plain, tuned = (SimpleNamespace(name=name, metric=metric, table=table) for name in ("plain", "tuned"))
+    plain, tuned = (
+        SimpleNamespace(name=name, kind="probe", metric=metric, table=table) for name in ("plain", "tuned")
+    )
     gain = SimpleNamespace(metric=metric, difference=0.01, low=-0.03, high=0.05)
     monkeypatch.setattr(combining, "tune_thresholds", lambda member: tuned)
     monkeypatch.setattr(combining, "compare", lambda new, old: gain)
-    monkeypatch.setattr(combining, "scored", repr)
     assert combining.finished(combining.Entry.of(plain)).member is (tuned if kept else plain)
-
-
-def test_fine_tuning_takes_the_most_folds_that_get_three_passes_from_a_probe_that_is_not_beaten():
-    table = kit.read_table(rows(1000, folds=5), "image_name", "target")
-
-    def probe(score, seconds):
-        scores = pd.DataFrame({"fold": [intervals.POOLED], "low": score - 0.02, "high": score + 0.02})
-        facts = {"table": table, "oof": table.frame, "config": TINY, "metric": "auc", "scores": scores}
-        return SimpleNamespace(**facts, score=score, seconds={"features": seconds})
-
-    def chosen(probes, seconds):
-        plan = choices.what_to_tune(probes, 0, seconds + choices._COMPILING_SECONDS)
-        return plan and (plan[0].score, plan[1])
-
-    small, large = probe(0.80, 10), probe(0.81, 40)  # Three passes of a fold take 74 s and 294 s.
-    assert chosen([small, large], 1500) == (0.81, [0, 1, 2, 3, 4])
-    assert chosen([small, large], 600) == (0.81, [0, 1])
-    assert chosen([small, large], 250) == (0.80, [0, 1, 2])
-    assert chosen([small, large], 60) == (0.80, [0, 1])  # One fold would have too few rows to judge by.
-    assert chosen([small, probe(0.9, 40)], 150) is None
 
 
 def test_a_group_and_a_finer_label_are_found_among_the_columns():
@@ -258,11 +321,8 @@ def test_records_that_would_take_too_long_are_not_begun(folder, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_folds_that_ended_in_time_are_used(noisy, test, tmp_path, monkeypatch):
-    monkeypatch.setattr(choices, "what_to_tune", lambda probes, *_: (probes[0], [0, 1]))
-    monkeypatch.setattr(choices, "further_probes", lambda probes, shape: [])
-    monkeypatch.setattr("kitlib.hardware.clock._TIMED_SECONDS", 0)
-    monkeypatch.setattr(linear, "_PENALTIES", [1e5])
+def test_the_folds_that_ended_in_time_are_used(noisy, test, weak_probe, tmp_path, monkeypatch):
+    play(monkeypatch, TUNED | {"folds": (0, 1)})
 
     def late_after_a_fold():
         return 1e6 if list(tmp_path.glob("out/fine_tuned/fold_0/predictions.npz")) else 0
@@ -271,5 +331,5 @@ def test_the_folds_that_ended_in_time_are_used(noisy, test, tmp_path, monkeypatc
         Saver, "save", lambda *given, real=Saver.save, **options: (real(*given, **options), given[0].wait())
     )
     monkeypatch.setattr(machine, "seconds_used", late_after_a_fold)
-    entry = kit.baseline(noisy, test, tmp_path / "out", "log_loss", backbone="tiny")
+    entry = kit.baseline(noisy, test, tmp_path / "out", "log_loss", backbone=mean_colour)
     assert kit.load_run(tmp_path / "out/fine_tuned").folds_left == [1] and set(entry.oof["fold"]) == {0}

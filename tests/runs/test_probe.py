@@ -122,6 +122,21 @@ def test_a_fold_is_predicted_without_its_labels_and_features_are_computed_once(n
         kit.probe(config.replace(seed=1), noisy, out=tmp_path)
 
 
+def test_more_views_reuse_the_features_and_the_weights_of_the_probe_beside(noisy, tmp_path, monkeypatch):
+    config = TINY.replace(batch_size=16, tta=4)
+    alone = kit.probe(config, noisy, out=tmp_path / "alone/four")
+    monkeypatch.setattr("kitlib.members.saving._LEAST_LINKED", 0)
+    kit.probe(config.replace(tta=2), noisy, out=tmp_path / "runs/two")
+    asked, features = [], Embedder.features
+    monkeypatch.setattr(Embedder, "features", lambda *given: asked.append(given[3]) or features(*given))
+    beside = kit.probe(config, noisy, out=tmp_path / "runs/four")
+    assert asked == [range(2, 3), range(3, 4)] and beside.oof.equals(alone.oof)
+    assert next(beside.path.glob("frozen*")).stat().st_nlink == 2
+
+    kept = frozen.kept_features(frozen.embedder_of(config), "any", [noisy], tmp_path / "anew")
+    np.testing.assert_allclose(kept.features[0], kit.embed(config, noisy).iloc[:, 1:], rtol=1e-5, atol=1e-9)
+
+
 def test_metadata_and_row_weights_reach_the_model(train, tmp_path):
     frame = train.table.frame
     coin = np.random.default_rng(0).integers(2, size=len(frame))
