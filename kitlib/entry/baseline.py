@@ -302,7 +302,8 @@ class _Search:
     def store(self, entry: Entry) -> None:
         with ending_by(None):  # Half-written results would be worse than late ones.
             self.entry = entry._replace(member=with_caveats(entry.member, self.caveats))
-            self.journal.publish(self.entry.member, self.call.sample)
+            score = entry.member.score if entry.on_all_rows is None else entry.on_all_rows
+            self.journal.publish(self.entry.member, score, list(self.members), self.call.sample)
             self.script.write(self.entry, self.ranked(), self.problem.folds)
             write_csv(self.trials(self.entry), self.journal.out / TRIALS)
 

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     member: Member
     weights: dict[str, float]  # Of the probes and runs in it, by their names.
     calls: tuple[str, ...]  # Lines of Python that make `entry` from `members`, which has those by name.
+    on_all_rows: float | None = None  # What its score should be there, if it is scored on some folds alone.
 
     @classmethod
     def of(cls, member: Member) -> "Entry":
@@ -46,7 +47,7 @@ def best_of(members: list[FoldModels], test: Table | None, stack_seconds: float)
     cells = len(whole[0].table) * task_of(whole[0].table).outputs
     uncut = _blended(whole[: max(int(_MOST_CELLS / cells), 1)])
     with ending_by(time.monotonic() + stack_seconds):
-        uncut = _stacked(uncut, list(whole[0].config.metadata), test)
+        uncut = _stacked(uncut, list(map(str, whole[0].config.metadata)), test)
     entry = finished(uncut)
     parts = [member for member in members if not member.complete]
     if not parts:
@@ -57,7 +58,10 @@ def best_of(members: list[FoldModels], test: Table | None, stack_seconds: float)
         return entry
     both = finished(both)
     # Thresholds from a few folds can lose what the runs gained.
-    return both if entry is uncut or helps(both.member, entry.member) else entry
+    if entry is not uncut and not helps(both.member, entry.member):
+        return entry
+    # Some folds are easier than others, so only the gain on them carries over.
+    return both._replace(on_all_rows=entry.member.score + compare(both.member, entry.member).difference)
 
 
 def _blended(members: list[FoldModels]) -> Entry:
@@ -66,10 +70,8 @@ def _blended(members: list[FoldModels]) -> Entry:
         return Entry.of(members[0])
     try:
         found = blend(list(members), rounds=_ROUNDS)
-    except TooLittleTime:
-        raise
     except KitError as error:  # As where one fold holds all rows of a class.
-        say(f"The blend is left out. {error}")
+        _leave_out("The blend", error)
         return Entry.of(members[0])
     weights = _weights(found)
     listed = "".join(f"    {name!r},\n" for name in weights)
@@ -94,10 +96,8 @@ def _with_parts(entry: Entry, parts: list[FoldModels]) -> Entry:
     """A blend on the rows that all of them hold out, or the entry itself if the parts get no weight."""
     try:
         found = blend({_REST: entry.member} | {part.name: part for part in parts}, rounds=_ROUNDS_ON_A_PART)
-    except TooLittleTime:
-        raise
     except KitError as error:
-        say(f"The blend with {parts[0].name} is left out. {error}")
+        _leave_out(f"The blend with {parts[0].name}", error)
         return entry
     shares = _weights(found)
     rest = shares.pop(_REST, 0)
@@ -151,19 +151,22 @@ def scored(member: Member) -> str:
     return f"held-out {as_metric(member.metric).name} {member.score:.4f} ({interval})"
 
 
+def _leave_out(step: str, error: KitError) -> None:
+    keep_time("combining the trials")  # If it failed for want of time, so would all that follows.
+    say(f"{step} is left out. {error}")
+
+
 def _weights(found: Blend) -> dict[str, float]:
     return {str(name): weight for name, weight in found.weights.items() if weight}
 
 
 def _then(entry: Entry, call: str, stage: Callable[[Member], Member], errors: float = 1) -> Entry:
     """A fitted stage, if it gains `errors` standard errors. Each lucky one would add to the flattery."""
-    keep_time("the last steps")
+    keep_time("combining the trials")
     try:
         found = stage(entry.member)
         is_kept = helps(found, entry.member, errors)
-    except TooLittleTime:
-        raise
     except KitError as error:  # As where one fold holds all rows of a class.
-        say(f"A step is left out. {error}")
+        _leave_out("A step", error)
         return entry
     return Entry(found, entry.weights, (*entry.calls, f"entry = {call}")) if is_kept else entry

@@ -82,6 +82,7 @@ class Journal:
         self.entries: list[tuple[float, float]] = []
         self.ended_call: list[Any] | None = None
         self._published: str | None = None
+        self._combined: list[str] = []  # The trials that there were when the entry was made.
         if (out / _NOTES).is_file():
             read_json(out / _NOTES, "baseline", _VERSION, self._parse)
         self._before = max((note.ended for note in self.notes.values()), default=0)
@@ -113,8 +114,8 @@ class Journal:
         return Timing(*note.timing) if note.timing and note.machine == self._machine else None
 
     def go_on_with(self, names: set[str], train: Records) -> None:
-        """With these earlier trials. If there were others, the entry that they made is kept."""
-        if any(name not in names and holds_member(self.out / name) for name in self.notes):
+        """With these earlier trials. If the entry was chosen among others too, it is kept."""
+        if not names.issuperset(self._combined):
             self.has_own_entry = False
             self.entries = []
             self.ended_call = None
@@ -143,7 +144,7 @@ class Journal:
         self.write()
         return note
 
-    def publish(self, entry: Member, sample: Any) -> None:
+    def publish(self, entry: Member, score: float, trials: list[str], sample: Any) -> None:
         if not self.has_own_entry:
             self._set_aside()
             self.has_own_entry = True
@@ -155,8 +156,9 @@ class Journal:
                 self._stored[name] = records.table
         entry.save(self.out / ENTRY)
         self._published = self._digest_of_entry()
-        if not self.entries or self.entries[-1][1] != entry.score:
-            self.entries.append((self.seconds, entry.score))
+        self._combined = trials
+        if not self.entries or self.entries[-1][1] != score:
+            self.entries.append((self.seconds, score))
         self.write()
 
     def write(self) -> None:
@@ -164,6 +166,7 @@ class Journal:
             "trials": {name: asdict(note) for name, note in self.notes.items()},
             "entries": self.entries,
             "published": self._published,
+            "combined": self._combined,
             "ended_call": self.ended_call,
         }
         write_json(self.out / _NOTES, "baseline", _VERSION, content)
@@ -176,6 +179,7 @@ class Journal:
         self.entries = [(seconds, score) for seconds, score in stored["entries"]]
         self.ended_call = stored["ended_call"]
         self._published = stored["published"]
+        self._combined = stored["combined"]
 
     def _notes_of_version_1(self, stored: dict[str, Any]) -> dict[str, Note]:
         """Its key is a digest of the first probe's config, the stored tables and the pictures."""

@@ -34,7 +34,7 @@ def table_of_trials(
                 "backbone": name_of(config.backbone),
                 "folds": " ".join(map(str, result.folds)),
                 "score": sign * result.score if result.folds else None,
-                "seconds": round(note.seconds, 1),
+                "seconds": round(note.seconds),
                 "weight": entry.weights.get(name, 0.0),
                 "why": note.why,
                 "size": " × ".join(map(str, dict.fromkeys(shape_of(config)))),
@@ -62,6 +62,11 @@ def how_much_was_chosen(results: list[Result], entry: Entry) -> str:
     if entry.member.kind in ("probe", "run"):
         return text + "That one was picked on the rows that score it, so the score may be too high."
     text += "Each part of the rows is scored with weights that were chosen without it."
+    if entry.on_all_rows is not None:
+        text += (
+            f" Only some folds could be scored. Expect about {entry.on_all_rows:.4f} on all rows, which is the "
+            "score of the trials that have all folds, plus what the others gain on theirs."
+        )
     recipes = sum(not result.trial.is_probe for result in finished)
     if recipes > 1:
         text += (

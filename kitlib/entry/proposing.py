@@ -263,8 +263,9 @@ class _Search:
             "stronger augmentation": config.replace(augment=stronger.replace(interpolation="bilinear")),
         }
         if len(ranked) < _MOST_RECIPES:
-            for change, changed in changes.items():
-                yield self.tuning(changed, best.trial.start, f"{best.name} with {change}")
+            # Each kind of change is tried once before any is tried again.
+            for change in sorted(changes, key=lambda name: sum(r.trial.why.endswith(name) for r in ranked)):
+                yield self.tuning(changes[change], best.trial.start, f"{best.name} with {change}")
 
     def large_models(self, share: float = _FOR_A_MODEL) -> Iterator[Trial]:
         """The best recipe on all folds, for each backbone as large and as long as the time allows."""

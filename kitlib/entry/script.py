@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import warnings
 from contextlib import suppress
@@ -91,11 +92,11 @@ class Script:
         file = self._kept(f"recipe_{name}", frame)
         with suppress(KitError), warnings.catch_warnings(action="ignore"):
             if _reads_alike(read_table(file, **roles), table):
-                arguments = "".join(f"    {role}={value!r},\n" for role, value in roles.items())
+                arguments = "".join(f"    {role}={_code(value)},\n" for role, value in roles.items())
                 lines = [f"table = kit.read_table(\n    {self._path(file)},\n{arguments})"]
                 if table.layout:
                     lines.append("# How the folder was read, for `python -m kitlib predict`.")
-                    lines.append(f"table = dataclasses.replace(table, layout={dict(table.layout)!r})")
+                    lines.append(f"table = dataclasses.replace(table, layout={_code(dict(table.layout))})")
                 return lines
         return [f"table = here / '{name}_table.json'"]
 
@@ -160,4 +161,5 @@ def _code(value: Any) -> str:
         return f"kit.Metric({value.name}, higher_is_better={value.higher_is_better})"
     if isinstance(value, Augment):
         return f"kit.{value!r}"
-    return function_name(value) if callable(value) else repr(value)
+    # Through JSON, since NumPy's strings and numbers show themselves as calls.
+    return function_name(value) if callable(value) else repr(json.loads(json.dumps(value)))

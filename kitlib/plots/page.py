@@ -40,6 +40,7 @@ body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem aut
 img {{ max-width: 100% }}
 table {{ display: block; overflow-x: auto; border-collapse: collapse }}
 th, td {{ padding: 0.15rem 0.7rem; text-align: left; border-bottom: 1px solid #ddd }}
+td {{ white-space: nowrap }}
 </style>
 <h1>{title}</h1>
 {body}
@@ -117,7 +118,7 @@ def score_over_time(trials: Sequence[Point], entries: Sequence[Point], metric: s
     figure, (axis,) = new_figure(7, 3.5)
     end = max(seconds for seconds, _ in (*trials, *entries))
     seconds, scores = np.transpose([*entries, (end, entries[-1][1])])
-    axis.step(seconds / 60, scores, where="post", color=BLUE, label="the entry")
+    axis.step(seconds / 60, scores, where="post", color=BLUE, label="the entry, on all rows")
     seconds, scores = np.transpose(trials)
     axis.scatter(seconds / 60, scores, color=ORANGE, label="a trial, on its own folds", zorder=3)
     axis.set(xlabel="minutes", ylabel=f"held-out {plain(metric)}", xlim=(0, None))

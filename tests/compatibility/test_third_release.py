@@ -114,7 +114,7 @@ def take_up(name):
     entry = call_baseline(name)
     assert [folder for folder in kept if folder.exists()] == []
     check_member(kit.load_blend(out / "earlier_1/entry"), f"baselines/{name}")
-    assert entry.score <= kit.load_blend(out / "probe_16px").score
+    np.testing.assert_allclose(pd.read_csv(out / "submission.csv").iloc[:, 1], entry.test["pred"], atol=1e-6)
     return pd.read_csv(out / "trials.csv").set_index("trial")
 
 

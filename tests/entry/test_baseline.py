@@ -21,7 +21,7 @@ from tests.checks.checks import CHECKS, Entry, Subject
 from tests.checks.pictures import both_sets
 from tests.checks.problems import Problem
 from tests.members.fakes import FakeRun
-from tests.support import LINEAR, images_of, mean_colour, painted, play, python, rows
+from tests.support import LINEAR, TINY, images_of, mean_colour, painted, play, python, rows
 
 TUNED = {"epochs": 2, "batch_size": 8, "learning_rate": 0.1, "augment": "none"}
 
@@ -180,7 +180,10 @@ def test_fine_tuning_is_kept_where_it_helps_and_is_not_repeated(
     np.testing.assert_allclose(
         kit.load_blend(out / "entry").predict(test)["pred"], entry.test["pred"], atol=1e-5
     )
-    assert "epoch 1" in capsys.readouterr().out.lower()
+    said = capsys.readouterr().out
+    assert (
+        "epoch 1" in said and f"about {probe.score + kit.compare(entry, probe).difference:.4f} on all" in said
+    )
     assert kit.baseline(noisy, test, out, hours=2, **options).score == entry.score
     assert "epoch 1" not in capsys.readouterr().out.lower()
     (out / "submission.csv").unlink()
@@ -222,14 +225,14 @@ def test_the_first_submission_is_on_disk_before_anything_is_combined(noisy, test
 def test_each_way_to_combine_gives_up_at_the_deadline(stage, monkeypatch):
     run = FakeRun("a")
     monkeypatch.setattr(intervals, "keep_time", lambda work: None)  # They all end with intervals.
-    with clock.ending_by(0), pytest.raises(clock.TooLittleTime, match="hours"):
+    with clock.ending_by(0), pytest.raises(kit.KitError, match="too little time"):
         stage([run] if stage in (kit.blend, kit.stack) else run)
 
 
 def test_the_linear_fit_the_audit_and_the_records_give_up_at_the_deadline(noisy, tmp_path):
-    kit.probe(LINEAR, noisy, out=tmp_path / "probe")
+    kit.probe(TINY, noisy, out=tmp_path / "probe")
     stages = {
-        "linear fit": lambda: kit.probe(LINEAR, noisy, out=tmp_path / "probe"),
+        "linear fit": lambda: kit.probe(TINY, noisy, out=tmp_path / "probe"),
         "audit": lambda: kit.audit(noisy),
         "records": lambda: painted(rows(8), tmp_path),
     }

@@ -193,15 +193,14 @@ def test_pictures_are_flipped_only_as_their_labels_allow(views, flips):
     assert max(result.config.tta for result in results) == views
 
 
-def test_fine_tuning_that_loses_to_its_probe_gets_a_lower_rate_and_then_gives_way_to_probes():
-    def seconds_of_tuning(gain):
-        results, _, _ = played(problem_of(8000, 224), WORLDS["2 cores"], 2 * 3600, tuning_gain=gain)
-        tunings = [result for result in latest(results) if not result.trial.is_probe]
-        return sum(result.seconds for result in tunings), [result.config.learning_rate for result in tunings]
-
-    lost, rates = seconds_of_tuning(-0.02)
-    assert rates[:2] == [2e-4, 5e-5]
-    assert lost < seconds_of_tuning(0.08)[0] / 1.5
+@pytest.mark.parametrize(("gain", "then"), [(-0.02, "probe"), (0.08, "fine-tuning")])
+def test_fine_tuning_goes_on_only_where_it_beats_the_probes(gain, then):
+    problem = problem_of(8000, 224, [SMALL, CONVNEXT])
+    results, _, _ = played(problem, WORLDS["2 cores"], 2 * 3600, tuning_gain=gain)
+    first = next(place for place, result in enumerate(results) if not result.trial.is_probe)
+    second, third = (result.trial for result in results[first + 1 : first + 3])
+    assert gain > 0 or second.config.learning_rate < results[first].config.learning_rate
+    assert ("probe" if third.is_probe else "fine-tuning") == then
 
 
 def test_more_hours_go_on_from_the_results_and_repeat_none():

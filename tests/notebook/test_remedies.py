@@ -38,7 +38,7 @@ UNREACHED = {
     """,
     "the command checks the flag first": "_checked_range Preprocessing.__post_init__",
     "it is code or a pattern, and no message": """
-        _blended _stacked _with_parts finished _code _HEADER Script.write Script._opening Script._closing
+        _blended _stacked _with_parts finished _code Script.write Script._opening Script._closing
         Script._table_lines Script._trial_lines Metric.__repr__ _first_records
     """,
 }

@@ -61,9 +61,11 @@ def warp(
     affine = np.concatenate([matrices, first_pixel[..., None]], axis=2)
     # With a fourth channel a pixel is one word, and the copy brings the source into the processor's cache.
     wide = np.empty((*sources[0].shape[:2], 4), np.uint8)
-    warped = np.empty((height, width, 4), np.uint8)
+    spare = np.empty((height, width, 4), np.uint8)
+    has_masks = out.shape[3] == 4
     for index, source in enumerate(sources):
         copy(source, wide)
+        warped = out[index] if has_masks else spare
         if warps.grids is None:
             flags = mode | cv2.WARP_INVERSE_MAP
             cv2.warpAffine(wide, affine[index], (width, height), warped, flags, cv2.BORDER_REPLICATE)
@@ -74,7 +76,8 @@ def warp(
                 for (by_column, by_row), centre in zip(matrices[index], centres[index], strict=True)
             )
             cv2.remap(wide, x, y, mode, warped, cv2.BORDER_REPLICATE)
-        copy(warped, out[index])
+        if not has_masks:
+            copy(warped, out[index])
 
 
 def apply_effects(images: np.ndarray, draws: Draws, part: slice) -> None:
