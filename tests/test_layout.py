@@ -14,7 +14,7 @@ OTHER_LIBRARIES = {"_getframe", "_repr_png_", "_replace", "_asdict", "_fields", 
 OTHER_LIBRARIES |= {"_flatten_layers"}
 # Their constructors take the kit's private objects: a function makes them, and says what they are.
 MADE_BY_THE_KIT = {"Audit", "Blend", "Comparison", "Hardware", "Preflight", "Records", "Stack", "Workspace"}
-MADE_BY_THE_KIT |= {"Member", "Probe", "Thresholds"}
+MADE_BY_THE_KIT |= {"Member", "Probe", "Thresholds", "Calibration"}
 PUBLIC = {name: item for name, item in public_api().items() if parameters(item) is not None}
 
 

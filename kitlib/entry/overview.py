@@ -64,8 +64,8 @@ def how_much_was_chosen(results: list[Result], entry: Entry) -> str:
     text += "Each part of the rows is scored with weights that were chosen without it."
     if entry.on_all_rows is not None:
         text += (
-            f" Only some folds could be scored. Expect about {entry.on_all_rows:.4f} on all rows, which is the "
-            "score of the trials that have all folds, plus what the others gain on theirs."
+            f" Only some folds could be scored. Expect about {entry.on_all_rows:.4f} on all rows, which "
+            "is the score of the trials that have all folds, plus what the others gain on theirs."
         )
     recipes = sum(not result.trial.is_probe for result in finished)
     if recipes > 1:

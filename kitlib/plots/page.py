@@ -82,7 +82,7 @@ def write_page(member: Member, path: Path, records: Records | None, more: Parts)
     """`more` are further parts by their headings, which follow the score. A notebook shows the page too."""
     html = _page(member, records, more)
     write_bytes(path, html.encode())
-    if "ipykernel" in sys.modules:
+    if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython():
         from IPython.display import display
 
         # In a frame, so that the page's style stays out of the notebook's.

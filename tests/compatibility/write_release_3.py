@@ -19,7 +19,6 @@ import pandas as pd
 from PIL import Image
 
 import kitlib as kit
-from kitlib.entry import stages
 from tests.compatibility import third
 from tests.compatibility.released import SIZE, parameters, public_api
 
@@ -112,7 +111,7 @@ def write_baselines():
     """The half-done one was killed after the first epoch of fine-tuning."""
     keep(third.call_baseline("finished"), "baselines/finished")
     stopping = partial(kit.cross_validate, callbacks=[stop_in(0)])
-    with mock.patch.object(stages, "cross_validate", stopping), suppress(KeyboardInterrupt):
+    with mock.patch("kitlib.entry.stages.cross_validate", stopping), suppress(KeyboardInterrupt):
         third.call_baseline("half_done")
     keep(kit.load_blend("baselines/half_done/entry"), "baselines/half_done")
 

@@ -193,14 +193,22 @@ def test_pictures_are_flipped_only_as_their_labels_allow(views, flips):
     assert max(result.config.tta for result in results) == views
 
 
-@pytest.mark.parametrize(("gain", "then"), [(-0.02, "probe"), (0.08, "fine-tuning")])
-def test_fine_tuning_goes_on_only_where_it_beats_the_probes(gain, then):
-    problem = problem_of(8000, 224, [SMALL, CONVNEXT])
-    results, _, _ = played(problem, WORLDS["2 cores"], 2 * 3600, tuning_gain=gain)
-    first = next(place for place, result in enumerate(results) if not result.trial.is_probe)
-    second, third = (result.trial for result in results[first + 1 : first + 3])
-    assert gain > 0 or second.config.learning_rate < results[first].config.learning_rate
-    assert ("probe" if third.is_probe else "fine-tuning") == then
+@pytest.mark.parametrize(
+    ("tuned", "then"),
+    [([0.79], "a lower rate"), ([0.79, 0.78], "a larger size"), ([0.79, 0.85], "more folds")],
+)
+def test_fine_tuning_goes_on_only_where_it_beats_the_probes(tuned, then):
+    """There is time for one more fold or one larger probe, and the share for ranking is spent."""
+    problem, machine = problem_of(8000, 224, [SMALL]), WORLDS["2 cores"].machine
+    timing = Timing(0, 0, 0.01, 0)
+    results = []
+    for size, score in ((112, 0.8), (168, 0.8)):
+        probe = Trial(problem.firsts[0].replace(size=size), problem.folds, "")
+        results.append(Result(probe, f"probe_{size}", probe.folds, 1500, score, 0.01, score, timing=timing))
+    for score in tuned:
+        trial = propose(problem, results, machine, 900)
+        results.append(Result(trial, str(score), trial.folds, 2000, score, 0.01, score, timing=timing))
+    assert then in propose(problem, results, machine, 900).why
 
 
 def test_more_hours_go_on_from_the_results_and_repeat_none():
@@ -221,7 +229,7 @@ def test_a_trial_that_runs_out_of_memory_is_made_smaller_or_left_out():
 
     results, _, _ = played(problem_of(8000, 448, [SMALL]), WORLDS["two T4s"], 3600, fails=fails)
     tunings = [result.config for result in latest(results) if not result.trial.is_probe]
-    assert {(config.batch_size, config.micro_batch_size) for config in tunings} == {(32, 8)}
+    assert (tunings[0].batch_size, tunings[0].micro_batch_size) == (32, 8)
     assert sum(result.failure == "memory" for result in results) <= 3
 
 

@@ -297,7 +297,7 @@ def held_out_by_view(made: Probe, train: Records, rows: np.ndarray, views: list[
         for fold in np.unique(folds).tolist():
             own = folds == fold
             (outputs,) = made._outputs(take(table, own), features[own], [fold])
-            found[place, own] = made._learnt_task.scored(outputs)
+            found[place, own] = made._matrix.blueprint.task.scored(outputs)
     return found
 
 
