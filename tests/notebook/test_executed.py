@@ -250,7 +250,6 @@ def test_the_notebooks_make_a_first_entry_and_fuse_the_pictures_of_a_case(save_v
     training = save_version("03_train_kfold", inputs, fused)
     assert "An example is a case of up to 2 images" in training.text
     assert "probe_16px: held-out macro_f1" in training.text
-    assert "first_entry/report.html" in training.text
     last = save_version("04_inference", {**inputs, "03": training.output})
     submission = pd.read_csv(last.submission)
     assert submission["lesion_id"].equals(pd.read_csv(folder / "sample_submission.csv")["lesion_id"])

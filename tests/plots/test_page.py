@@ -47,3 +47,15 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(target, plots, tmp_p
     assert name in page.text
     assert any(f"{member.score:.4f}" in text for text in page.text)
     assert set(kit.suspects(member)["id"][:20]) <= set(page.text)
+
+
+def test_a_notebook_shows_the_page_in_a_frame_that_runs_no_script(tmp_path, monkeypatch):
+    pytest.importorskip("ipykernel")
+    shown = []
+    monkeypatch.setattr("IPython.get_ipython", object)
+    monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle["text/html"]))
+    problem = Problem("regression")
+    path = kit.report(kit.blend([StandIn("a", problem, problem.metrics[0])]), tmp_path / "report.html")
+    (tmp_path / "cell.html").write_text(shown[0], encoding="utf-8")
+    ((tag, attributes),) = Page(tmp_path / "cell.html").tags
+    assert (tag, attributes["sandbox"], attributes["srcdoc"]) == ("iframe", None, path.read_text("utf-8"))
