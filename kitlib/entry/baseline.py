@@ -274,9 +274,11 @@ class _Search:
         if self.entry is None and not self.journal.has_own_entry:
             self.store(Entry.of(next(member for member in members if member.complete)))
         began = time.monotonic()
+        left = max(seconds_left() - 2 * _REPORT_SECONDS, seconds_left() / 2)  # The rest is for the files.
         test = None if self.call.test is None else self.call.test.table
         try:
-            entry = best_of(members, test, min(_FOR_A_STACK * 3600 * self.call.hours, seconds_left() / 2))
+            with ending_by(began + left):
+                entry = best_of(members, test, min(_FOR_A_STACK * 3600 * self.call.hours, left / 2))
         except TooLittleTime as error:
             if self.entry is None:
                 raise
