@@ -1,5 +1,6 @@
 """`baseline`: a loop over trials, which spends a fixed time."""
 
+import math
 import shutil
 import time
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ from kitlib.tasks.metrics import Metric
 _REPORT_SECONDS = 4
 _FOR_A_STACK = 0.03  # Of the hours, each time that the trials are combined.
 _BETWEEN_ENTRIES = 4  # Trials run for this many times as long as it takes to combine them.
+_SPOILT = 4  # Standard errors below its probe, from which a fine-tuning stays out of the entry.
 _VIEWS = {
     1: "Flipping a picture changes its label, or there was no time to find out, so none is flipped.",
     2: "The pictures have an up, so they are only mirrored.",
@@ -269,8 +271,8 @@ class _Search:
         """Combine what there is, and put it on disk. If the time runs out, the entry so far stands."""
         if not self.members:
             raise self.why_nothing_ran()
-        ranked = self.ranked()
-        members = [self.members[result.name] for result in ranked if not self.has_more_views(result)]
+        useful = (r for r in self.ranked() if not (self.has_more_views(r) or self.spoilt_its_probe(r)))
+        members = [self.members[result.name] for result in useful]
         if self.entry is None and not self.journal.has_own_entry:
             self.store(Entry.of(next(member for member in members if member.complete)))
         began = time.monotonic()
@@ -300,6 +302,13 @@ class _Search:
         config = result.config
         more = (other for other in probes if other.tta > config.tta)
         return result.trial.is_probe and any(other.replace(tta=config.tta) == config for other in more)
+
+    def spoilt_its_probe(self, result: Result) -> bool:
+        """Where the metric cannot tell blends apart, as at a perfect AUC, such a run would get weight."""
+        start = next((other for other in latest(self.results) if other.name == result.trial.start), None)
+        if start is None or math.isinf(result.ranking_score):
+            return False
+        return result.ranking_score < start.ranking_score - _SPOILT * max(result.error, start.error)
 
     def store(self, entry: Entry) -> None:
         with ending_by(None):  # Half-written results would be worse than late ones.

@@ -1,5 +1,6 @@
 import runpy
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -197,6 +198,17 @@ def test_the_script_has_the_best_fine_tuning_even_where_it_lost(noisy, tmp_path,
     kit.baseline(noisy, None, tmp_path, backbone=mean_colour)
     script = (tmp_path / "recipe.py").read_text()
     assert "did not improve the entry" in script and "learning_rate=1e-09" in script
+    assert pd.read_csv(tmp_path / "trials.csv")["weight"].tolist() == [1, 0]
+
+
+def test_a_fine_tuning_that_spoilt_a_perfect_probe_gets_no_weight(train, tmp_path, monkeypatch):
+    def spoilt(trial, *arguments, real=running.result_of):
+        result = real(trial, *arguments)
+        return result if trial.is_probe else replace(result, ranking_score=0.5, error=0.01)
+
+    play(monkeypatch, TUNED | {"folds": (0, 1)})
+    monkeypatch.setattr(running, "result_of", spoilt)
+    assert kit.baseline(train, None, tmp_path, backbone=mean_colour).score == 1
     assert pd.read_csv(tmp_path / "trials.csv")["weight"].tolist() == [1, 0]
 
 
