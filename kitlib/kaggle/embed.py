@@ -22,7 +22,7 @@ def _unpack_kitlib(packed):
     import tempfile
 
     folder = tempfile.mkdtemp(prefix="kitlib-")
-    for name, text in json.loads(bz2.decompress(base64.b64decode(packed))).items():
+    for name, text in json.loads(bz2.decompress(base64.b85decode(packed))).items():
         path = pathlib.Path(folder, "kitlib", name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -48,7 +48,8 @@ def embedding_cell() -> str:
     """
     # bzip2 has one frozen implementation, whereas zlib's bytes differ between builds of Python.
     packed = bz2.compress(json.dumps(package_files()).encode("ascii"))
-    return _CELL.format(packed=base64.b64encode(packed).decode("ascii"))
+    # Base 85 is a sixteenth shorter than base 64, and has no quote or backslash either.
+    return _CELL.format(packed=base64.b85encode(packed).decode("ascii"))
 
 
 def embed(notebook: dict[str, Any]) -> dict[str, Any]:
