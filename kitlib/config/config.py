@@ -23,6 +23,7 @@ from kitlib.config.catalog import (
     is_translated,
     no_class_token,
 )
+from kitlib.config.presets import PRESETS
 from kitlib.config.settings import Settings, restore_function
 from kitlib.data.images.decoding import image_size
 from kitlib.hardware.devices import Hardware
@@ -46,52 +47,6 @@ _MOST = {
     **dict.fromkeys(_WAITS, MOST_EPOCHS),
 }
 Size = int | tuple[int, int]
-# docs/settings.md says where each departs from its original.
-PRESETS: dict[str, dict[str, Any]] = {
-    # Chris Deotte's "Triple Stratified KFold with TFRecords".
-    "reference": {
-        "backbone": "efficientnet_b6",
-        "weights": "imagenet",
-        "size": 384,
-        "batch_size": 32,
-        "epochs": 12,
-        "schedule": "reference",
-        "label_smoothing": 0.05,
-        "augment": "reference",
-        "tta": 11,
-        "tta_views": "augment",
-    },
-    # One member of the ensemble that won SIIM-ISIC 2020 (Ha, Liu and Liu).
-    "winner": {
-        "backbone": "efficientnet_b3",
-        "weights": "noisy-student",
-        "size": 512,
-        "dropout": 0.5,
-        "metadata": ("sex", "age_approx", "anatom_site_general_challenge"),
-        "train_target": "diagnosis",
-        "positive_class": "melanoma",
-        "batch_size": 16,
-        "epochs": 15,
-        "schedule": "cosine",
-        "warmup_epochs": 1,
-        "augment": "winner",
-        "tta": 8,
-        "ensemble": "rank",
-    },
-    # The EVA02 image model of the solution that won ISIC 2024 (ilyanovo/isic-2024).
-    "winner_2024": {
-        "backbone": "timm:eva02_small_patch14_336.mim_in22k_ft_in1k",
-        "size": 336,
-        "batch_size": 8,
-        "epochs": 100,
-        "learning_rate": 1e-4,
-        "warmup_epochs": 0,
-        "validate_every": 5,
-        "positive_share": 0.5,
-        "augment": "winner",
-        "metric": "pauc",
-    },
-}
 _CHOICES: dict[str, Sequence[str | None]] = {
     "pool": (None, "avg", "max", "gem", "none", *TOKEN_POOLS),
     "fuse": (None, "concat", "mean", "max", "attention"),
