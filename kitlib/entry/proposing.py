@@ -145,18 +145,23 @@ class _Search:
         for backbone in self.backbones[1:]:
             yield from self.larger_sizes(backbone)
         for backbone in self.backbones:
-            best = self.probes_of(backbone)[0].config
-            alike = [probe.config for probe in self.probes_of(backbone) if probe.config.size == best.size]
-            for views in (8, 4, 2):
-                if max(config.tta for config in alike) < views <= self.problem.views:
-                    yield self.probe(best.replace(tta=views), "more views of a backbone's best probe")
-        for backbone in self.backbones:
-            own = self.probes_of(backbone)
-            sides = [self.side(probe.config) for probe in own]
-            for size in reversed(sizes_for(backbone, self.problem.shape)):
-                config = own[0].config.replace(size=size, tta=1)
-                if all(not 1 / _GROWTH < self.side(config) / side < _GROWTH for side in sides):
-                    yield self.probe(config, "a size in between, for the blend")
+            yield from self.more_views(backbone)
+            yield from self.sizes_in_between(backbone)
+
+    def more_views(self, backbone: Backbone) -> Iterator[Trial]:
+        best = self.probes_of(backbone)[0].config
+        alike = [probe.config for probe in self.probes_of(backbone) if probe.config.size == best.size]
+        for views in (8, 4, 2):
+            if max(config.tta for config in alike) < views <= self.problem.views:
+                yield self.probe(best.replace(tta=views), "more views of a backbone's best probe")
+
+    def sizes_in_between(self, backbone: Backbone) -> Iterator[Trial]:
+        own = self.probes_of(backbone)
+        sides = [self.side(probe.config) for probe in own]
+        for size in reversed(sizes_for(backbone, self.problem.shape)):
+            config = own[0].config.replace(size=size, tta=1)
+            if all(not 1 / _GROWTH < self.side(config) / side < _GROWTH for side in sides):
+                yield self.probe(config, "a size in between, for the blend")
 
     def other_backbones(self) -> Iterator[Trial]:
         for config in self.problem.firsts:

@@ -211,6 +211,18 @@ def test_fine_tuning_goes_on_only_where_it_beats_the_probes(tuned, then):
     assert then in propose(problem, results, machine, 900).why
 
 
+def test_the_last_minutes_go_to_the_best_backbone_before_a_weaker_one():
+    problem, machine = problem_of(8000, 224, [SMALL, CONVNEXT]), WORLDS["2 cores"].machine
+    small, convnext = problem.firsts
+    results = []
+    for config, score in ((small, 0.7), (small.replace(size=224), 0.8), (convnext, 0.7)):
+        timing = Timing(0, 0, 0.07 * Costs(problem, [], machine).work(config), 0)
+        probe = Trial(config, problem.folds, "")
+        results.append(Result(probe, str(config), probe.folds, 400, score, 0.01, score, timing=timing))
+    last = propose(problem, results, machine, 680).config
+    assert (last.backbone, last.size) == (SMALL, 168)
+
+
 def test_more_hours_go_on_from_the_results_and_repeat_none():
     problem, world = problem_of(8000, 224), WORLDS["2 cores"]
     first, _, _ = played(problem, world, 1800)
