@@ -1,6 +1,5 @@
 """`baseline`: a loop over trials, which spends a fixed time."""
 
-import math
 import shutil
 import time
 from collections.abc import Sequence
@@ -20,13 +19,13 @@ from kitlib.data.records.opening import open_records
 from kitlib.data.records.records import Records, check_records, stored_images
 from kitlib.data.tables.table import FOLD, case_table, fold_numbers
 from kitlib.entry import choices, overview, running
-from kitlib.entry.combining import Entry, best_of, scored
+from kitlib.entry.combining import Entry, best_of, scored, worth_combining
 from kitlib.entry.costs import Costs
 from kitlib.entry.decisions import Decisions, findings
 from kitlib.entry.journal import ENTRY, REPORT, SUBMISSION, TRIALS, Journal, Note, same_rows
 from kitlib.entry.proposing import propose
 from kitlib.entry.script import SCRIPT, Script
-from kitlib.entry.trials import Backbone, Problem, Result, Trial, latest
+from kitlib.entry.trials import Backbone, Problem, Result, Trial, best_first
 from kitlib.hardware.clock import TooLittleTime, duration, ending_by, keep_time, seconds_left
 from kitlib.hardware.hosts import say
 from kitlib.leaks.report import Audit, audit
@@ -41,7 +40,6 @@ from kitlib.tasks.metrics import Metric
 _REPORT_SECONDS = 4
 _FOR_A_STACK = 0.03  # Of the hours, each time that the trials are combined.
 _BETWEEN_ENTRIES = 4  # Trials run for this many times as long as it takes to combine them.
-_SPOILT = 4  # Standard errors below its probe, from which a fine-tuning stays out of the entry.
 _VIEWS = {
     1: "Flipping a picture changes its label, or there was no time to find out, so none is flipped.",
     2: "The pictures have an up, so they are only mirrored.",
@@ -119,6 +117,7 @@ def search(call: Call) -> Member:
         if FOLD not in call.train.table.frame:
             table = call.decisions.with_folds(call.train.table, report, journal.earlier_folds)
             call = replace(call, train=open_records(call.train.files, table))
+            journal.use_folds_of(call.train)
         return _Search(call, firsts, journal, report).run()
 
 
@@ -215,48 +214,26 @@ class _Search:
 
     def take_up(self) -> None:
         """The trials of earlier calls that had these rows, settings and backbones."""
+        train = self.call.train
         for member, note in self.journal.earlier_trials():
             keep_time("opening the earlier trials")
-            if not isinstance(member, FoldModels) or not (trial := self.as_a_trial(member, note)):
+            if not same_rows(member.table, train.table):
+                continue
+            trial = note.trial_of(member, self.problem, self.call.decisions.settings)
+            if trial is None or not (trial.is_probe or isinstance(self.members.get(str(trial.start)), Probe)):
                 continue
             if isinstance(member, Run) and not running.finished_folds(member):
                 self.results.append(Result(trial, member.name, seconds=note.seconds))
                 continue
             try:
-                self.add(trial, self.made_again(trial, member), note)
+                self.add(trial, running.made_again(trial, member, train, self.call.test), note)
             except TooLittleTime:
                 raise
             except KitError as error:
                 say(f"{member.name} is left out. {error}")
                 continue
             say(f"{member.name}: {scored(self.members[member.name])}, from an earlier call.")
-        self.journal.go_on_with({result.name for result in self.results}, self.call.train)
-
-    def as_a_trial(self, member: FoldModels, note: Note) -> Trial | None:
-        """With the user's functions in place of their stored names."""
-        stored = member.config
-        first = next((c for c in self.problem.firsts if stored.replace(backbone=c.backbone) == stored), None)
-        if first is None or not same_rows(member.table, self.call.train.table):
-            return None
-        config = stored.replace(backbone=first.backbone, **self.call.decisions.settings)
-        if config != stored or stored.train_target != first.train_target:
-            return None
-        if isinstance(member, Probe):
-            return Trial(config, self.problem.folds, note.why)
-        start = Path(str(stored.weights)).name
-        if not isinstance(self.members.get(start), Probe):
-            return None
-        return Trial(config.replace(weights=first.weights), tuple(note.folds), note.why, start)
-
-    def made_again(self, trial: Trial, member: FoldModels) -> FoldModels:
-        """The same call finds its work done. It checks a run's data, and brings back a metric's function."""
-        train, test = self.call.train, self.call.test
-        if isinstance(member, Run):
-            done = replace(trial, folds=running.finished_folds(member))
-            return running.fine_tuned(done, train, test, member.path, [])
-        if isinstance(trial.config.metric, Metric):
-            return running.run_trial(trial, train, test, member.path, self.costs())[0]
-        return member
+        self.journal.go_on_with({result.name for result in self.results})
 
     def find_views(self) -> None:
         first = next(result for result in self.results if result.folds)
@@ -271,8 +248,7 @@ class _Search:
         """Combine what there is, and put it on disk. If the time runs out, the entry so far stands."""
         if not self.members:
             raise self.why_nothing_ran()
-        useful = (r for r in self.ranked() if not (self.has_more_views(r) or self.spoilt_its_probe(r)))
-        members = [self.members[result.name] for result in useful]
+        members = [self.members[result.name] for result in worth_combining(self.results)]
         if self.entry is None and not self.journal.has_own_entry:
             self.store(Entry.of(next(member for member in members if member.complete)))
         began = time.monotonic()
@@ -291,31 +267,12 @@ class _Search:
         self.unpublished = 0
         self.closing = time.monotonic() - began
 
-    def ranked(self) -> list[Result]:
-        """Probes by their scores, and then fine-tunings by those on the folds that they share."""
-        finished = latest(self.results)
-        return sorted(finished, key=lambda r: (0, -r.score) if r.trial.is_probe else (1, -r.ranking_score))
-
-    def has_more_views(self, result: Result) -> bool:
-        """Whether it is a probe that another one contains."""
-        probes = [other.config for other in latest(self.results) if other.trial.is_probe]
-        config = result.config
-        more = (other for other in probes if other.tta > config.tta)
-        return result.trial.is_probe and any(other.replace(tta=config.tta) == config for other in more)
-
-    def spoilt_its_probe(self, result: Result) -> bool:
-        """Where the metric cannot tell blends apart, as at a perfect AUC, such a run would get weight."""
-        start = next((other for other in latest(self.results) if other.name == result.trial.start), None)
-        if start is None or math.isinf(result.ranking_score):
-            return False
-        return result.ranking_score < start.ranking_score - _SPOILT * max(result.error, start.error)
-
     def store(self, entry: Entry) -> None:
         with ending_by(None):  # Half-written results would be worse than late ones.
             self.entry = entry._replace(member=with_caveats(entry.member, self.caveats))
             score = entry.member.score if entry.on_all_rows is None else entry.on_all_rows
             self.journal.publish(self.entry.member, score, list(self.members), self.call.sample)
-            self.script.write(self.entry, self.ranked(), self.problem.folds)
+            self.script.write(self.entry, best_first(self.results), self.problem.folds)
             write_csv(self.trials(self.entry), self.journal.out / TRIALS)
 
     def trials(self, entry: Entry) -> pd.DataFrame:
@@ -333,7 +290,7 @@ class _Search:
         assert entry is not None
         out = self.journal.out
         trials = self.trials(entry)
-        write_csv(trials, out / TRIALS)
+        write_csv(trials, out / TRIALS)  # With those that failed since the entry was stored.
         chosen = overview.how_much_was_chosen(self.results, entry)
         files = [*([] if self.call.sample is None else [SUBMISSION]), ENTRY, SCRIPT, TRIALS]
         (out / REPORT).unlink(missing_ok=True)  # It would be of another entry.

@@ -1,5 +1,6 @@
 """From the trials' members to one entry, which is finished for the metric."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from kitlib._errors import KitError
 from kitlib.data.tables.table import Table, task_of
+from kitlib.entry.trials import Result, best_first
 from kitlib.hardware.clock import TooLittleTime, ending_by, keep_time
 from kitlib.hardware.hosts import say
 from kitlib.members.base import Member
@@ -21,6 +23,7 @@ from kitlib.tasks.metrics import as_metric, reads, sign_of
 
 _ROUNDS = 6  # Finer weights would follow the noise, and a hidden test set would meet too many models.
 _ROUNDS_ON_A_PART = 4
+_SPOILT = 4  # Standard errors below its probe, from which a fine-tuning stays out of the entry.
 _REST = "all folds"
 _MOST_CELLS = 2e8  # Of all the members' predictions, which a blend holds several times.
 # With more classes, each would have too few rows for its own trees or its own threshold.
@@ -39,6 +42,26 @@ class Entry(NamedTuple):
     @classmethod
     def of(cls, member: Member) -> "Entry":
         return cls(member, {member.name: 1}, (f"entry = members[{member.name!r}]",))
+
+
+def worth_combining(results: list[Result]) -> list[Result]:
+    """The finished trials that may join the entry, best first."""
+    finished = best_first(results)
+    probes = [result for result in finished if result.trial.is_probe]
+    widest = [probe for probe in probes if not any(_adds_views(other, probe) for other in probes)]
+    starts = {probe.name: probe for probe in probes}
+    tunings = [result for result in finished if not result.trial.is_probe]
+    return widest + [tuning for tuning in tunings if not _spoils(tuning, starts[str(tuning.trial.start)])]
+
+
+def _adds_views(probe: Result, to: Result) -> bool:
+    return probe.config.tta > to.config.tta and probe.config.replace(tta=to.config.tta) == to.config
+
+
+def _spoils(tuning: Result, probe: Result) -> bool:
+    """Where the metric cannot tell blends apart, as at a perfect AUC, such a run would get weight."""
+    least = probe.ranking_score - _SPOILT * max(tuning.error, probe.error)
+    return math.isfinite(tuning.ranking_score) and tuning.ranking_score < least
 
 
 def best_of(members: list[FoldModels], test: Table | None, stack_seconds: float) -> Entry:

@@ -18,13 +18,14 @@ from kitlib.data.records.records import Records, stored_images
 from kitlib.data.tables.storing import load_table, table_bytes
 from kitlib.data.tables.table import FOLD, Table, task_of
 from kitlib.entry import choices
-from kitlib.entry.trials import Result, Timing, Trial
+from kitlib.entry.trials import Problem, Result, Timing, Trial
 from kitlib.hardware import machine
 from kitlib.hardware.devices import current, device_kind
 from kitlib.hardware.hosts import say
 from kitlib.inputs.ancestry import conflicting_ids
 from kitlib.members import saving
 from kitlib.members.base import Member
+from kitlib.members.fold_models import FoldModels
 from kitlib.members.submission import write_submission
 from kitlib.runs.loading import holds_member, open_member
 from kitlib.runs.probing.probe import Probe
@@ -57,6 +58,20 @@ class Note:
     ended: float = 0
     machine: str = ""
     timing: list[float] | None = None
+
+    def trial_of(self, member: FoldModels, problem: Problem, settings: dict[str, Any]) -> Trial | None:
+        """With the user's functions in place of their stored names. None if its settings are other ones."""
+        stored = member.config
+        first = next((c for c in problem.firsts if stored.replace(backbone=c.backbone) == stored), None)
+        if first is None:
+            return None
+        config = stored.replace(backbone=first.backbone, **settings)
+        if config != stored or stored.train_target != first.train_target:
+            return None
+        if isinstance(member, Probe):
+            return Trial(config, problem.folds, self.why)
+        start = Path(str(stored.weights)).name
+        return Trial(config.replace(weights=first.weights), tuple(self.folds), self.why, start)
 
 
 class Journal:
@@ -101,26 +116,32 @@ class Journal:
         """Of all calls together."""
         return self._before + time.monotonic() - self._began
 
-    def earlier_trials(self) -> Iterator[tuple[Member, Note]]:
+    def earlier_trials(self) -> Iterator[tuple[FoldModels, Note]]:
         """Those that saw these pictures, in their order."""
         for name, note in list(self.notes.items()):
             if note.pictures == self._pictures and holds_member(self.out / name):
                 try:
-                    yield open_member(self.out / name, for_scores=True), note
+                    member = open_member(self.out / name, for_scores=True)
                 except KitError as error:
                     say(f"{name} is left out. {error}")
+                    continue
+                if isinstance(member, FoldModels):
+                    yield member, note
 
     def timing_of(self, note: Note) -> Timing | None:
         return Timing(*note.timing) if note.timing and note.machine == self._machine else None
 
-    def go_on_with(self, names: set[str], train: Records) -> None:
+    def use_folds_of(self, train: Records) -> None:
+        """The same records, whose folds were made after the journal was opened."""
+        self._sets["train"] = train
+
+    def go_on_with(self, names: set[str]) -> None:
         """With these earlier trials. If the entry was chosen among others too, it is kept."""
         if not names.issuperset(self._combined):
             self.has_own_entry = False
             self.entries = []
             self.ended_call = None
             self._before = max((self.notes[name].ended for name in names), default=0)
-        self._sets["train"] = train
 
     def begin(self, trial: Trial, results: list[Result]) -> Path:
         """The folder of the trial's recipe. A new recipe gets a name that no other has."""

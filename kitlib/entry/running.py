@@ -26,7 +26,7 @@ from kitlib.runs.cross_validation import cross_validate
 from kitlib.runs.probing.probe import Probe, held_out_by_view, probe, weights_in
 from kitlib.runs.run import Run
 from kitlib.scoring.intervals import POOLED, score_table_rows
-from kitlib.tasks.metrics import as_metric, sign_of
+from kitlib.tasks.metrics import Metric, as_metric, sign_of
 
 TURNED_IMAGES = 300
 _WORSE = 1.1  # Turned pictures must raise the error by this factor, as well as by more than chance.
@@ -89,6 +89,15 @@ def fine_tuned(trial: Trial, train: Records, test: Records | None, folder: Path,
         if not done:
             raise TooLittleTime("Its first fold would not end in time. A later call goes on with it.")
         return run if run.has_score else cross_validate(config, train, test, folder, folds=done)
+
+
+def made_again(trial: Trial, member: FoldModels, train: Records, test: Records | None) -> FoldModels:
+    """The same call finds its work done. It checks a run's data, and brings back a metric's function."""
+    if isinstance(member, Run):
+        return fine_tuned(replace(trial, folds=finished_folds(member)), train, test, member.path, [])
+    if isinstance(trial.config.metric, Metric):
+        return _probed(trial, train, test, member.path)
+    return member
 
 
 def finished_folds(run: Run) -> tuple[int, ...]:

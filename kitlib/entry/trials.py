@@ -128,3 +128,8 @@ class Result:
 def latest(results: list[Result]) -> list[Result]:
     """The furthest result of each recipe that has a finished fold."""
     return list({result.name: result for result in results if result.folds}.values())
+
+
+def best_first(results: list[Result]) -> list[Result]:
+    """Probes by their scores, and then fine-tunings by those on the folds that they share."""
+    return sorted(latest(results), key=lambda r: (0, -r.score) if r.trial.is_probe else (1, -r.ranking_score))
