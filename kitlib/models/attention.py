@@ -20,8 +20,7 @@ from kitlib.models.convolutions import widened
 
 # From the shares of a block of queries and that block's number, to the shares after dropout.
 Dropout = Callable[[Array, Array | None], Array]
-_MOST_WHOLE = 272  # Tokens. Up to 16 × 16 patches and a few more, the maps are no larger than the rest.
-_BLOCK = 128
+_BLOCK = 272  # Queries. Up to 16 × 16 patches and a few more, the maps are no larger than the rest.
 _ALIGNMENT = 8
 _batches: ContextVar[NamedSharding | None] = ContextVar("batches", default=None)
 
@@ -54,7 +53,7 @@ def attend(
         return (dropout(shares, block) if dropout else shares) @ value
 
     tokens = query.shape[-2]
-    if tokens <= _MOST_WHOLE:
+    if tokens <= _BLOCK:
         return of_queries(query, mask)
     count = math.ceil(tokens / _BLOCK)
     has_rows = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1

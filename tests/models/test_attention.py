@@ -11,7 +11,7 @@ from kitlib.hardware.mesh import Placement
 from kitlib.models import attention
 from kitlib.models.translation import graph, network_operations
 
-TOKENS = 281  # Three blocks, the last with padding.
+TOKENS = 281  # Two blocks, the last with padding.
 RANDOM = np.random.default_rng(0)
 ARRAYS = list(RANDOM.normal(size=(3, 2, 2, TOKENS, 8)).astype(np.float32))
 MASKS = {
