@@ -12,9 +12,8 @@ import numpy as np
 from kitlib._errors import KitError
 from kitlib._optional import tensorflow
 from kitlib.config.config import Config, source_shape
-from kitlib.data.images.decoding import (
-    decode_image,
-)
+from kitlib.data.images.decoding import decode_image
+from kitlib.data.records.masks import from_runs
 from kitlib.data.records.records import Records, stored_images, stored_masks
 from kitlib.hardware.machine import available_memory
 from kitlib.inputs.augmentation import on_host
@@ -58,14 +57,19 @@ class RecordImages:
 
 
 class RecordMasks(RecordImages):
-    """Their masks. Only rows that `have` one can be read."""
+    """Their masks. Only rows that have one can be read."""
 
     def __init__(self, sets: Sequence[Records]) -> None:
         super().__init__(sets)
-        self.have = np.concatenate([stored_masks(records).checksums for records in sets]) > 0
+        self._have = np.concatenate([stored_masks(records).checksums for records in sets]) > 0
 
     def _read(self, records: Records, rows: np.ndarray) -> list[bytes]:
         return stored_masks(records).read(rows)
+
+    def decoded(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """By row, for those that have one."""
+        rows = rows[self._have[rows]]
+        return dict(zip(rows.tolist(), map(from_runs, self.read(rows)), strict=True))
 
 
 @dataclass(frozen=True)
@@ -106,21 +110,24 @@ class Pixels:
         found = {row: self._kept.get(row) for row in rows.tolist()}  # Padding repeats a row.
         if missing := [row for row, image in found.items() if image is None]:
             decoded = self.decode(missing, self.images.read(np.array(missing)))
-            if self._masks:
-                decoded = self._with_masks(decoded, np.array(missing), self._masks)
+            masks = self._masks.decoded(np.array(missing)) if self._masks else {}
             for row, image in zip(missing, decoded, strict=True):
-                found[row] = image
-                if row < self.cached:
-                    self._cache[row] = image
-                    self._kept[row] = self._cache[row]
+                found[row] = self._placed(row, image, masks.get(row))
         return [found[row] for row in rows.tolist()]  # type: ignore[misc]
 
-    def _with_masks(self, images: np.ndarray, rows: np.ndarray, masks: RecordMasks) -> np.ndarray:
-        joined = np.empty((len(rows), *self.shape), np.uint8)
-        encoded = iter(masks.read(rows[masks.have[rows]]))
-        for image, row, out in zip(images, rows, joined, strict=True):
-            on_host.join_mask(image, next(encoded) if masks.have[row] else None, out)
-        return joined
+    def _placed(self, row: int, image: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        """The picture with its mask, in the cache if that has a place for it."""
+        is_kept = row < self.cached
+        if not (is_kept or self._masks):
+            return image
+        out = self._cache[row] if is_kept else np.empty(self.shape, np.uint8)
+        if self._masks:
+            on_host.join_mask(image, mask, out)
+        else:
+            out[:] = image
+        if is_kept:
+            self._kept[row] = out
+        return out
 
     def decode(self, rows: Sequence[int], encoded: Sequence[bytes]) -> np.ndarray:
         try:

@@ -16,9 +16,13 @@ IMAGE = np.random.default_rng(0).integers(60, 190, (SIZE, SIZE, 3), np.uint8)
 IMAGES = np.broadcast_to(IMAGE, (len(KEYS), SIZE, SIZE, 3))
 
 
+def applied(images, draws):
+    return effects.augmented({"image": images}, draws)["image"]
+
+
 def changed(**settings):
     draws = draw_effects(kit.Augment(**settings), KEYS, SHAPE)
-    return effects.apply(IMAGES, draws), draws
+    return applied(IMAGES, draws), draws
 
 
 def geometry(source_size=SIZE, **settings):
@@ -81,7 +85,7 @@ def test_mixing_gives_the_label_the_share_that_the_pixels_got(name):
     images = np.zeros_like(IMAGES)
     images[::2] = 200
     draws, share = draw_mixing(kit.Augment(**{name: 1.0}), KEYS, SHAPE)
-    mixed = effects.apply(images, draws)[1::2]
+    mixed = applied(images, draws)[1::2]
     np.testing.assert_allclose(mixed.mean(axis=(1, 2, 3)) / 200, share[1::2, 0], atol=1e-5)
     assert share.mean() > 0.1 and np.isin(mixed, [0, 200]).all() == (name == "cutmix")
 
@@ -93,8 +97,8 @@ def test_the_step_and_the_dataset_apply_the_same_effects(shape):
     augment = kit.Augment.named("winner").replace(mixup=1.0, cutmix=1.0)
     images = np.random.default_rng(0).integers(0, 256, (64, *shape, 3), np.uint8)
     draws = draw_effects(augment, KEYS[:64], shape) | draw_mixing(augment, KEYS[:64], shape)[0]
-    in_the_step = jax.jit(effects.apply)(images, draws)
-    np.testing.assert_allclose(in_the_step, effects.apply(images, draws), atol=0.01)
+    in_the_step = jax.jit(applied)(images, draws)
+    np.testing.assert_allclose(in_the_step, applied(images, draws), atol=0.01)
     on_host.apply_effects(images, draws, slice(0, 64))
     on_host.mix(images, draws)
     assert np.abs(images - in_the_step).max() < 2.5 and np.abs(images - in_the_step).mean() < 0.5
@@ -159,7 +163,7 @@ def test_the_warp_has_the_releases_draws_and_geometry():
 
 
 def test_eight_views_are_the_eight_symmetries_and_the_first_is_the_image():
-    views = [effects.apply(IMAGES[:1], view_draws(TINY, KEYS[:1], view, False))[0] for view in range(8)]
+    views = [applied(IMAGES[:1], view_draws(TINY, KEYS[:1], view, False))[0] for view in range(8)]
     symmetries = [np.rot90(image, turns) for image in (IMAGE, IMAGE[::-1]) for turns in range(4)]
     assert {view.astype(np.uint8).tobytes() for view in views} == {image.tobytes() for image in symmetries}
     assert (views[0] == IMAGE).all()

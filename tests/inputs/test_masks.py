@@ -11,6 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import kitlib as kit
+from kitlib.data.records.masks import as_runs, from_runs
 from kitlib.data.records.records import stored_masks
 from kitlib.inputs.augmentation import effects
 from kitlib.inputs.batches import TrainingBatches
@@ -56,6 +57,12 @@ def stored(records, size=SIDE):
     has_mask = stored_masks(records).checksums > 0
     assert not pixels[~has_mask, ..., 3].any()
     return pixels[has_mask, ..., 0].astype(int), pixels[has_mask, ..., 3].astype(int)
+
+
+@pytest.mark.parametrize("greys", [1, 2, 256])
+def test_a_mask_is_stored_without_loss(greys):
+    mask = 255 - np.random.default_rng(0).integers(greys, size=(300, 257), dtype=np.uint8)
+    np.testing.assert_array_equal(from_runs(as_runs(mask)), mask, strict=True)
 
 
 def first_batch(config, records):

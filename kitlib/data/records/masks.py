@@ -5,6 +5,7 @@ Masks are stored as lossless records of their own, in a folder inside those of t
 
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -56,9 +57,7 @@ class Masks:
         png = io.BytesIO()
         mask.save(png, "PNG", compress_level=0)
         fitted = resize_image(png.getvalue(), stored_as(of_images)).convert("L")
-        stored = io.BytesIO()
-        fitted.save(stored, "PNG")
-        return stored.getvalue()
+        return as_runs(np.asarray(fitted))
 
     def find(self, ids: list[str], pool: Executor) -> None:
         """Note which rows have a mask, and refuse masks that cannot be used."""
@@ -116,6 +115,20 @@ def open_masks(masks: Images, table: Table, images: ImageSource, by_row: ByRow) 
 def stored_as(of_images: Preprocessing) -> Preprocessing:
     """How the masks of such images are stored."""
     return Preprocessing(of_images.size, of_images.fit, "lossless", of_images.preprocess, DECODER)
+
+
+def as_runs(mask: np.ndarray) -> bytes:
+    """Its shape, and each run's grey and length. A PNG would take half as long to decode as its image."""
+    pixels = mask.ravel()
+    starts = np.r_[0, np.flatnonzero(np.diff(pixels)) + 1]
+    runs = np.column_stack([pixels[starts], np.diff(starts, append=mask.size)])
+    return zlib.compress(np.vstack([mask.shape, runs]).astype("<i4").tobytes())
+
+
+def from_runs(stored: bytes) -> np.ndarray:
+    pairs = np.frombuffer(zlib.decompress(stored), "<i4").reshape(-1, 2)
+    greys, lengths = pairs[1:].T
+    return greys.astype(np.uint8).repeat(lengths).reshape(pairs[0])
 
 
 def _black_and_white(data: bytes) -> Image.Image:

@@ -60,7 +60,7 @@ def _grid(augment: Augment, keys: np.ndarray, size: int, axis: int) -> np.ndarra
 def draw_effects(
     augment: Augment, keys: np.ndarray, shape: Shape, geometry: np.ndarray | None = None
 ) -> Draws:
-    """What `effects.apply` does to each example. An effect that is off has no entry, and costs nothing.
+    """What `effects.augmented` does to each example. An effect that is off has no entry, and no cost.
 
     `geometry` are the keys for the flips, where a case shares them.
     """

@@ -10,16 +10,12 @@ from kitlib.inputs.augmentation.draws import BLUR_RADIUS
 from kitlib.tasks.kinds import Array
 
 
-def apply(images: Array, draws: Mapping[str, Array], width: int = 1) -> Array:
-    """From uint8 images [batch, height, width, 3] to float32 in 0-255. Draws of zero change nothing.
-
-    `width` images in a row are one example, which is mixed with the one before it.
-    """
-    return augmented({"image": images}, draws, width)["image"]
-
-
 def augmented(example: Mapping[str, Array], draws: Mapping[str, Array], width: int = 1) -> dict[str, Array]:
-    """Every named array is flipped and mixed alike. The "image" alone gets colour, blur and holes."""
+    """From uint8 [batch, height, width, channel] to float32 in 0-255. Draws of zero change nothing.
+
+    Every named array is flipped and mixed alike. The "image" alone gets colour, blur and holes. `width`
+    images in a row are one example, which is mixed with the one before it.
+    """
     xp = example["image"].__array_namespace__()
     example = {name: _flipped(xp, pixels, draws).astype("float32") for name, pixels in example.items()}
     example["image"] = _retouched(xp, example["image"], draws)

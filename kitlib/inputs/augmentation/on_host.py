@@ -22,14 +22,13 @@ def _opencv() -> Any:
     return cv2
 
 
-def join_mask(image: np.ndarray, png: bytes | None, out: np.ndarray) -> None:
-    """Fill `out` with the image and, as a fourth channel, its stored mask or else zeros."""
+def join_mask(image: np.ndarray, mask: np.ndarray | None, out: np.ndarray) -> None:
+    """Fill `out` with the image and, as a fourth channel, its mask or else zeros."""
     cv2 = _opencv()
     height, width = image.shape[:2]
-    mask = np.zeros((height, width), np.uint8)
-    if png is not None:
-        mask = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_GRAYSCALE)
-    if mask.shape != (height, width):
+    if mask is None:
+        mask = np.zeros((height, width), np.uint8)
+    elif mask.shape != (height, width):
         shrinks = mask.shape[0] > height
         mask = cv2.resize(
             mask, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
@@ -81,7 +80,7 @@ def warp(
 
 
 def apply_effects(images: np.ndarray, draws: Draws, part: slice) -> None:
-    """In place, what `effects.apply` does before mixing, to within the rounding of uint8."""
+    """In place, what `effects.augmented` does before mixing, to within the rounding of uint8."""
     cv2 = _opencv()
     for image, row in zip(images, range(part.start, part.stop), strict=True):
         if "flips" in draws:
