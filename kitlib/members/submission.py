@@ -185,7 +185,7 @@ def _read_both(
         raise KitError("There are no test predictions. Train with test records, or call .predict first.")
     given = _first_look(predictions, "predictions", ["pred"], encoding)
     own_id = next(iter(given.columns.difference(pred_columns_in(given), sort=False)), given.columns[0])
-    template = _read_sample(sample, encoding)
+    template = read_sample(sample, encoding)
     by_key = {column_key(name): name for name in template.columns}
     shared = [name for name in given.columns if column_key(name) in by_key]
     # Where the columns have the same names, the id is the one that the sample does not fill with one value.
@@ -199,7 +199,7 @@ def _read_both(
     return read_columns(predictions, text, ["pred"], encoding), template, own_id, sample_id
 
 
-def _read_sample(sample: pd.DataFrame | PathLike, encoding: str | None) -> pd.DataFrame:
+def read_sample(sample: pd.DataFrame | PathLike, encoding: str | None) -> pd.DataFrame:
     """The sample with its own spelling, unless it is a file too wide to be read as text."""
     seen = _first_look(sample, "sample", [], encoding)
     if isinstance(sample, pd.DataFrame):

@@ -123,7 +123,7 @@ def _search_and_fill(space: Workspace, call: Call, test: Records) -> None:
     with ending_by(time.monotonic() + for_searching):
         entry = search(call)
     predictions = entry.predict(space.test, space.test_images, on_bad="fill")
-    path = write_submission(predictions, space.sample, call.out / SUBMISSION, encoding=space._layout.encoding)
+    path = write_submission(predictions, space.sample, call.out / SUBMISSION)
     print(f"Wrote '{path}', with the rows of {len(test.skipped):,} unreadable test images filled in.")
 
 

@@ -29,7 +29,7 @@ from kitlib.hardware import devices as hardware, machine
 from kitlib.leaks.columns import Reading, other_columns, read_columns
 from kitlib.members.base import Member, Request, can_predict, preprocess_names
 from kitlib.members.in_time import predict_in_time
-from kitlib.members.submission import write_submission
+from kitlib.members.submission import read_sample, write_submission
 from kitlib.notebook import data_choice, earlier, layouts, places, recipes, shipping
 from kitlib.notebook.earlier import Choices
 from kitlib.notebook.layouts import ISIC_2024, SIIM, SYNTHETIC
@@ -154,6 +154,8 @@ class Workspace(Report):
     def sample(self) -> Path | pd.DataFrame:
         """The sample submission, or a stand-in where the data has none."""
         layout = self._layout
+        if layout.sample and layout.encoding:  # Whoever takes it then need not know the encoding.
+            return read_sample(layout.sample, layout.encoding)
         column = self.test.case or self.test.id
         targets = dict.fromkeys(as_list(layout.target or ()), 0)
         return layout.sample or pd.DataFrame({column: self.test.frame[column].unique(), **targets})
@@ -532,10 +534,7 @@ class Workspace(Report):
         >>> path = kit.workspace(data, "work").write_submission(run.test)  # doctest: +ELLIPSIS
         Wrote 24 rows ...submission.csv
         """
-        encoding = self._layout.encoding
-        path = write_submission(
-            predictions, self.sample, self.submission, classes=classes, top=top, encoding=encoding
-        )
+        path = write_submission(predictions, self.sample, self.submission, classes=classes, top=top)
         rows = "rows of the synthetic demo data" if self.name == SYNTHETIC else "rows"
         print(f"Wrote {len(pd.read_csv(path)):,} {rows} to {path}")
         return path

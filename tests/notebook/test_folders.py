@@ -217,6 +217,23 @@ def test_unreadable_images_are_skipped_in_training_and_filled_in_the_submission(
     assert set(kit.load_blend(tmp_path / "out/entry").oof["fold"]) == {0, 1, 2}
 
 
+@pytest.mark.slow
+@pytest.mark.program
+def test_the_encoding_reaches_the_sample_but_not_the_kit_s_own_files(one_small_probe, tmp_path):
+    folder = competitions.seedlings(tmp_path / "data")
+    (folder / "train/Maize").rename(folder / "train/Maïs")
+    sample = pd.read_csv(folder / "sample_submission.csv").assign(species="Maïs")
+    sample.to_csv(folder / "sample_submission.csv", index=False, encoding="cp1252")
+    assert "--encoding" in refusal(folder)
+    found = command(folder, "--metric accuracy --encoding cp1252")
+    assert column("Maïs", "Sugar beet", "Fat Hen")(found)
+
+    main(["predict", str(tmp_path / "out"), str(folder), "--out", str(tmp_path / "again.csv")])
+    space = kit.workspace(folder, tmp_path / "work", encoding="cp1252")
+    for file in (tmp_path / "again.csv", space.write_submission(tmp_path / "out/submission.csv")):
+        pd.testing.assert_frame_equal(pd.read_csv(file), found)
+
+
 def test_a_folder_of_classes_needs_no_sample(tmp_path):
     folder = competitions.seedlings(tmp_path / "data")
     (folder / "sample_submission.csv").unlink()
