@@ -314,12 +314,21 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
             f"The sample's cells, such as {cells[0]!r}, seem to hold confidences. Write those cells yourself"
             + in_python(" and pass them under the sample's names, or pass top= for ranked classes.", ".")
         )
+    of_metric = guesses_of(output.metric.name) or 0
+    if shown > 1 and not (top or of_metric or any(are_guesses(words, task.classes) for words in lists)):
+        remedy = in_python(
+            f"Pass top=1 for one class, or top={shown} for ranked ones.",
+            f"Put one class in those cells or, for ranked ones, pass {setting('metric', f'map@{shown}')}.",
+        )
+        raise KitError(
+            f"The sample's cells, such as {cells[0]!r}, hold several words, but no class. {remedy}"
+        )
     if top:
         count = top
     elif shown > 1:
         count = shown
     else:
-        count = guesses_of(output.metric.name) or 0
+        count = of_metric
     split = [name for name in task.classes if between in name]
     if count > 1 and split:
         raise KitError(
@@ -328,6 +337,11 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
             + in_python(", pass another separator=, or pass top=1.", ".")
         )
     return count, between
+
+
+def are_guesses(words: list[str], classes: Sequence[str]) -> bool:
+    """Whether the words of a sample's cell are ranked classes, and not a filler such as "no label"."""
+    return all(map(str.isdigit, words)) or bool((class_positions(words, classes) >= 0).any())
 
 
 def _class_names(

@@ -63,6 +63,8 @@ def test_words_for_a_sample_of_numbers_need_the_classes(submit):
         ('"2,3"', {}, ['"10,2"', '"3,2"']),
         ("2", {"top": 9, "separator": "/"}, ["10/2/3", "3/2/10"]),
         ("2 3", {"top": 1}, ["10", "3"]),
+        ("no label", {"top": 1}, ["10", "3"]),
+        ("0 1", {}, ["10 2", "3 2"]),
     ],
 )
 def test_ranked_guesses_follow_the_sample_or_top(cell, options, written, submit):
@@ -74,6 +76,7 @@ def test_ranked_guesses_follow_the_sample_or_top(cell, options, written, submit)
     [
         (BINARY, "0", 2, "needs predictions for several classes"),
         (CLASSES, "3 0.25", None, "confidences"),
+        (CLASSES, "no label", None, "'no label', hold several words, but no class.*top=1"),
         (CLASSES.rename(columns={"pred_3": "pred_blue tit"}), "robin", 2, "'blue tit' hold"),
         (CLASSES, "3", 0, "from 1 to 1000"),
     ],
