@@ -18,7 +18,7 @@ import kitlib as kit
 from kitlib.__main__ import main
 from kitlib.entry import baseline, proposing
 from kitlib.entry.combining import Entry
-from kitlib.entry.trials import Machine, Problem, Result, Trial
+from kitlib.entry.trials import Machine, Problem, Result, Trial, best_first
 from kitlib.runs.preflight.compiler import _without_network
 
 _CODE = """\
@@ -83,7 +83,7 @@ def _train_an_entry(data: Path, out: Path) -> None:
     def with_all(members: list[kit.Member], *arguments: object) -> Entry:
         return Entry(kit.blend(members, weights="equal"), {member.name: 1 for member in members}, ())
 
-    vars(baseline).update(propose=propose, best_of=with_all)
+    vars(baseline).update(propose=propose, worth_combining=best_first, best_of=with_all)
     main(["baseline", str(data), "--id", "id", "--target", "y", "--backbone", "tiny", "--out", str(out)])
     if not list(out.glob("entry/run-*/run.json")):
         sys.exit("The entry holds no fine-tuned run.")
