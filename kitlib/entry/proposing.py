@@ -55,7 +55,14 @@ class _Search:
         self.total = seconds + sum(result.seconds for result in finished)
         self.probes = sorted((r for r in finished if r.trial.is_probe), key=lambda r: -r.score)
         self.tunings = sorted((r for r in finished if not r.trial.is_probe), key=lambda r: -r.ranking_score)
-        self.backbones = list(dict.fromkeys(probe.config.backbone for probe in self.probes))
+        self.backbones = self.ranked_backbones()
+
+    def ranked_backbones(self) -> list[Backbone]:
+        """By their best probes. Of those within a standard error of the best, the one listed first leads."""
+        least = self.probes[0].score - self.probes[0].error if self.probes else 0
+        level = [probe.config.backbone for probe in self.probes if probe.score >= least]
+        leader = [first.backbone for first in self.problem.firsts if first.backbone in level][:1]
+        return list(dict.fromkeys([*leader, *(probe.config.backbone for probe in self.probes)]))
 
     def wishes(self) -> Iterator[Trial]:
         yield from self.cut_short()

@@ -211,6 +211,18 @@ def test_fine_tuning_goes_on_only_where_it_beats_the_probes(tuned, then):
     assert then in propose(problem, results, machine, 900).why
 
 
+@pytest.mark.parametrize(("lead", "enlarged"), [(0.004, SMALL), (0.02, CONVNEXT)])
+def test_a_later_backbone_takes_the_larger_size_only_with_a_lead_beyond_the_noise(lead, enlarged):
+    problem, machine = problem_of(8000, 224, [SMALL, CONVNEXT]), WORLDS["2 cores"].machine
+    results = []
+    for config, score in zip(problem.firsts, (0.7, 0.7 + lead), strict=True):
+        probe = Trial(config, problem.folds, "")
+        timing = Timing(0, 0, 0.015, 0)
+        results.append(Result(probe, str(config), probe.folds, 200, score, 0.01, score, timing=timing))
+    larger = propose(problem, results, machine, 1400).config
+    assert (larger.backbone, larger.size) == (enlarged, 224)
+
+
 def test_the_last_minutes_go_to_the_best_backbone_before_a_weaker_one():
     problem, machine = problem_of(8000, 224, [SMALL, CONVNEXT]), WORLDS["2 cores"].machine
     small, convnext = problem.firsts
