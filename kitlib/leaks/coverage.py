@@ -14,6 +14,8 @@ STUB_ROWS = 20  # A shorter test table stands in for a hidden one, and its share
 _CHANCE = 0.01
 _STRAYS = 0.1  # The share of test rows that may have new values, beyond the share that validation meets.
 _SHIFT = 0.2  # The share of test rows that may have moved within the training values.
+_LOST = 0.2  # The share of the variance that rounding may take.
+_MOST_DECIMALS = 3
 _COMPARED = 20_000
 
 
@@ -113,7 +115,22 @@ class Values:
             )
         if self.is_stub:
             return None
-        return self._placeholder(self.theirs) or self._shift(self.theirs)
+        found = self._placeholder(self.theirs) or self._shift(self.theirs)
+        if found and (rounded := self._rounded_as(self.theirs)):
+            return rounded._placeholder(self.theirs) or rounded._shift(self.theirs)
+        return found
+
+    def _rounded_as(self, theirs: pd.Series) -> "Values | None":
+        """With as few decimals in training as the test table was saved with, if that loses little."""
+        if not self.is_fractional:
+            return None
+        numbers = _finite(_numbers(theirs))
+        for decimals in range(_MOST_DECIMALS + 1):
+            if (numbers.round(decimals) == numbers).all():
+                rounded = self.numbers.round(decimals)
+                is_close = np.nanvar(self.numbers - rounded) <= _LOST * np.nanvar(self.numbers)
+                return Values(pd.Series(rounded), theirs, self.draws) if is_close else None
+        return None
 
     def _exceeds(self, share: float, expected: float) -> bool:
         """Whether chance cannot explain that so many test rows are of a kind."""

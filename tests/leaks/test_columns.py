@@ -136,6 +136,19 @@ def test_runs_and_probes_refuse_metadata_that_training_does_not_cover(theirs, re
             fit(LINEAR.replace(metadata=["biopsy"]), *sets, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("means", "saved", "use"),
+    [
+        ((0, 1), np.round, INPUT),
+        ((0, 1), np.zeros_like, NEITHER),
+        ((0.2, 0.8), np.round, NEITHER),  # Rounding moves these too far.
+    ],
+)
+def test_test_numbers_with_fewer_decimals_are_neither_placeholders_nor_shifted(means, saved, use):
+    ours, theirs = np.random.default_rng(0).normal(np.resize(means, ROWS), 0.1, (2, ROWS))
+    assert read_columns(*pair({"x": ours}, {"x": saved(theirs)}), ["x"]).columns["x"].use == use
+
+
 def test_a_stacks_own_features_get_the_same_reading():
     test, seen = make_test()[0], []
     test.frame["age"] = -1
