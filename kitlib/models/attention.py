@@ -21,6 +21,7 @@ from kitlib.models.convolutions import widened
 # From the shares of a block of queries and that block's number, to the shares after dropout.
 Dropout = Callable[[Array, Array | None], Array]
 _BLOCK = 272  # Queries. Up to 16 × 16 patches and a few more, the maps are no larger than the rest.
+_FEW_SCORES = 2**23  # In all the maps of a batch. Blocks would save little memory, and cost some time.
 _ALIGNMENT = 8
 _batches: ContextVar[NamedSharding | None] = ContextVar("batches", default=None)
 
@@ -53,7 +54,7 @@ def attend(
         return (dropout(shares, block) if dropout else shares) @ value
 
     tokens = query.shape[-2]
-    if tokens <= _BLOCK:
+    if tokens <= _BLOCK or math.prod(query.shape[:-1]) * key.shape[-2] <= _FEW_SCORES:
         return of_queries(query, mask)
     count = math.ceil(tokens / _BLOCK)
     has_rows = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1

@@ -23,6 +23,11 @@ MASKS = {
 attend = partial(network_operations.attention, None)
 
 
+@pytest.fixture(autouse=True)
+def in_blocks_however_small(monkeypatch):
+    monkeypatch.setattr(attention, "_FEW_SCORES", 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MASKS)
 def test_features_and_gradients_are_pytorch_s(kind):
