@@ -9,7 +9,7 @@ from kitlib.config.augment import Augment
 from kitlib.config.config import Config, augment_of, shape_of
 from kitlib.entry.choices import half_size, sizes_for
 from kitlib.entry.costs import Costs
-from kitlib.entry.trials import Backbone, Machine, Problem, Result, Trial, latest
+from kitlib.entry.trials import Backbone, Machine, Problem, Result, Trial, best_first
 
 MARGIN = 1.5  # A trial is begun only if it would still end in time after taking this many times as long.
 # Shares of the time left, which one trial may take.
@@ -51,10 +51,10 @@ class _Search:
         self.machine = machine
         self.left = seconds
         self.costs = Costs(problem, results, machine)
-        finished = latest(results)
+        finished = best_first(results)
         self.total = seconds + sum(result.seconds for result in finished)
-        self.probes = sorted((r for r in finished if r.trial.is_probe), key=lambda r: -r.score)
-        self.tunings = sorted((r for r in finished if not r.trial.is_probe), key=lambda r: -r.ranking_score)
+        self.probes = [result for result in finished if result.trial.is_probe]
+        self.tunings = [result for result in finished if not result.trial.is_probe]
         self.backbones = self.ranked_backbones()
 
     def ranked_backbones(self) -> list[Backbone]:
