@@ -122,7 +122,7 @@ class Values:
 
     def _rounded_as(self, theirs: pd.Series) -> "Values | None":
         """With as few decimals in training as the test table was saved with, if that loses little."""
-        if not self.is_fractional:
+        if not self.is_fractional or self.test_count < 2:  # A single value is a placeholder.
             return None
         numbers = _finite(_numbers(theirs))
         for decimals in range(_MOST_DECIMALS + 1):

@@ -149,6 +149,12 @@ def test_test_numbers_with_fewer_decimals_are_neither_placeholders_nor_shifted(m
     assert read_columns(*pair({"x": ours}, {"x": saved(theirs)}), ["x"]).columns["x"].use == use
 
 
+def test_one_value_in_all_test_rows_is_a_placeholder_even_where_training_rounds_to_it():
+    ours = np.random.default_rng(0).uniform(0, 0.4, ROWS)
+    ours[:2] = 0, 100  # The 100 holds nearly all the variance, so that rounding seems to lose nothing.
+    assert read_columns(*pair({"x": ours}, {"x": np.zeros(ROWS)}), ["x"]).columns["x"].use == NEITHER
+
+
 def test_a_stacks_own_features_get_the_same_reading():
     test, seen = make_test()[0], []
     test.frame["age"] = -1
