@@ -109,7 +109,7 @@ def python(*arguments, offline=False, timeout=None, **environment):
 def play(monkeypatch, *changes):
     """Have `baseline` run its first probe and then only these trials, each of which changes that probe.
 
-    One with `folds` fine-tunes it.
+    One with `folds` fine-tunes it, and one with `estimator` fits that to its features.
     """
 
     def propose(problem, results, machine, seconds):
@@ -118,8 +118,9 @@ def play(monkeypatch, *changes):
         first = results[0]
         for change in map(dict, changes):
             folds = change.pop("folds", None)
+            estimator = change.pop("estimator", None)
             config = first.config.replace(**change)
-            trial = Trial(config, folds or problem.folds, "as played", folds and first.name)
+            trial = Trial(config, folds or problem.folds, "as played", folds and first.name, 1, estimator)
             alike = [result for result in results if result.trial.recipe == trial.recipe]
             if not any(result.failure or set(result.folds) >= set(trial.folds) for result in alike):
                 return trial

@@ -21,7 +21,9 @@ NAMED_WEIGHTS = ("auto", "imagenet", "noisy-student")
 # The mean and the standard deviation of each colour, in pixel values of 0 to 255.
 IMAGENET_SCALING = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 # The pools that need a class token, and the depths at which each also takes the mean of the patches.
-TOKEN_POOLS = {"token_and_mean": (), "token_and_layers": (0.25, 0.5, 0.75)}
+_QUARTERS = (0.25, 0.5, 0.75)
+CENTRE_POOL = "token_and_centre"
+TOKEN_POOLS = {"token_and_mean": (), "token_and_layers": _QUARTERS, CENTRE_POOL: _QUARTERS}
 
 
 class NoClassToken(KitError):

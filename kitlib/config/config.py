@@ -83,7 +83,8 @@ class Config(Settings):
             (a generalised mean). None uses the backbone's own way. "none" hands the whole map to your `head`,
             as (batch, height, width, channels). For a transformer, "token_and_mean" joins its class token
             with the mean of its patches, and "token_and_layers" also adds that mean as it is after a quarter,
-            a half and three quarters of the blocks.
+            a half and three quarters of the blocks. "token_and_centre" adds to those the same four means
+            with more weight on the middle of the picture.
         head: Your own function that takes the number of outputs and returns a Keras layer, which turns
             features into logits. If the layer's `call` has a `labels` parameter, it gets the labels in
             training, and None at other times.

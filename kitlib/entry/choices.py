@@ -15,7 +15,7 @@ from kitlib._arguments import real_number
 from kitlib._errors import KitError, setting
 from kitlib._files import PathLike
 from kitlib._functions import function_name
-from kitlib.config.catalog import is_translated
+from kitlib.config.catalog import CENTRE_POOL, is_translated
 from kitlib.config.config import Config, Size
 from kitlib.data.tables.labels import check_grade_order
 from kitlib.data.tables.table import Table, label_matrix, task_of
@@ -42,7 +42,7 @@ _LEAST_CORE_SECONDS = 0.01  # For a PyTorch network to embed one image on one co
 _LEAST_LOADING_SECONDS = 20  # For a PyTorch network to load.
 _STEPS = (4, 6, 7, 8, 12, 16, 24, 32)  # The sides to try, in steps of `_step`.
 _NEAR = 0.9  # A side above this share of the largest is left out for that one.
-_MANY_IMAGES = 100_000  # The features of five layers would not fit in memory.
+_MANY_IMAGES = 100_000  # The features of all those layers would not fit in memory.
 _BFLOAT16_GAIN = 1.5  # On products alone. Converting takes some of that back.
 
 
@@ -140,7 +140,7 @@ def _first_config(backbone: Backbone, shape: tuple[int, int], images: int) -> Co
     config = Config(backbone=backbone, size=sizes_for(backbone, shape)[0])
     if not (is_translated(backbone) or callable(backbone)):
         return config
-    pool = "token_and_mean" if images > _MANY_IMAGES else "token_and_layers"
+    pool = "token_and_mean" if images > _MANY_IMAGES else CENTRE_POOL
     return config.replace(pool=pool, precision=quickest_precision())
 
 

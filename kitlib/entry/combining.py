@@ -55,6 +55,8 @@ def worth_combining(results: list[Result]) -> list[Result]:
 
 
 def _adds_views(probe: Result, to: Result) -> bool:
+    if probe.trial.estimator != to.trial.estimator:
+        return False
     return probe.config.tta > to.config.tta and probe.config.replace(tta=to.config.tta) == to.config
 
 

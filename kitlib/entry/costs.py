@@ -19,7 +19,7 @@ _STEP_LOADING = 4  # A training step takes this many times as long to build and 
 _CONVNEXT_ON_A_CPU = 1.5  # Its depthwise convolutions do little arithmetic in much time.
 _FOLD_SECONDS = 2  # For its files and its scores.
 _KEPT_A_PIXEL = 1000  # Bytes, for the backward pass in half precision.
-_FEATURES = 2000
+_FEATURES = 3500
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,14 @@ class Costs:
         return self._bytes(config.backbone) * (1 + 4 * (1 - config.freeze_blocks)) + self.activations(config)
 
     def disk(self, trial: Trial) -> float:
-        """Probes share their weights. The entry copies a run's, and training keeps two checkpoints."""
+        """Probes share their weights. The entry copies a run's, and training keeps two checkpoints.
+
+        A kernel probe holds the features of its examples, and so does the entry's copy of it.
+        """
         config = trial.config
         if trial.is_probe:
-            features = 4 * _FEATURES * self._size(config.backbone) ** 0.5 * self.passes(trial)
+            rows = 2 * self.problem.images if trial.estimator else self.passes(trial)
+            features = 4 * _FEATURES * self._size(config.backbone) ** 0.5 * rows
             return features + (0 if self._of(config.backbone) else self._bytes(config.backbone))
         copies = len(self.folds_left(trial)) + len(trial.folds) + 6 * (1 - config.freeze_blocks)
         return copies * self._bytes(config.backbone)
@@ -123,9 +127,11 @@ class Costs:
         def distance(result: Result) -> tuple[bool, bool, float]:
             apart = abs(math.log(self.work(result.config) / self.work(trial.config)))
             is_other = result.config.backbone != trial.config.backbone
-            return is_other, result.trial.is_probe != trial.is_probe, apart
+            kinds = {(one.is_probe, one.estimator) for one in (result.trial, trial)}
+            return is_other, len(kinds) > 1, apart
 
         timed = [result for result in reversed(self.results) if result.timing]
+        timed = [result for result in timed if result.trial.estimator in (None, trial.estimator)]
         return min((r for r in timed if r.trial.is_probe or not trial.is_probe), key=distance, default=None)
 
     def _of(self, backbone: Backbone) -> list[Result]:

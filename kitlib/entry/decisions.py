@@ -141,7 +141,7 @@ class Decisions:
 
     def _learnt(self) -> str:
         settings = self.settings
-        parts = ["linear probes on frozen backbones, and then the backbones themselves if there is time"]
+        parts = ["probes on frozen backbones, and then the backbones themselves if there is time"]
         if finer := settings.get("train_target"):
             parts.append(f"on the classes of {finer!r}, of which {settings['positive_class']!r} is scored")
         if settings["fuse"]:

@@ -28,7 +28,7 @@ from kitlib.members.base import Member
 from kitlib.members.fold_models import FoldModels
 from kitlib.members.submission import write_submission
 from kitlib.runs.loading import holds_member, open_member
-from kitlib.runs.probing.probe import Probe
+from kitlib.runs.probing.probe import Probe, estimator_of
 from kitlib.store.released import config_text
 from kitlib.tasks.metrics import Metric
 
@@ -69,7 +69,7 @@ class Note:
         if config != stored or stored.train_target != first.train_target:
             return None
         if isinstance(member, Probe):
-            return Trial(config, problem.folds, self.why)
+            return Trial(config, problem.folds, self.why, estimator=estimator_of(member))
         start = Path(str(stored.weights)).name
         return Trial(config.replace(weights=first.weights), tuple(self.folds), self.why, start)
 
@@ -243,6 +243,8 @@ class Journal:
     def _free_name(self, trial: Trial, in_use: set[str]) -> str:
         """A probe that was killed left only features, which do no harm to the next of that name."""
         stem = _probe_name(trial.config.size, trial.config.tta) if trial.is_probe else "fine_tuned"
+        if trial.estimator:
+            stem = stem.replace("probe", trial.estimator)
         numbered = (f"{stem}_{number}" for number in itertools.count(2))
         names = [stem, f"{stem}_{_short_name(trial.config)}"] if trial.is_probe else [stem]
         free = (name for name in itertools.chain(names, numbered) if name not in in_use)

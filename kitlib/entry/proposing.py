@@ -10,6 +10,7 @@ from kitlib.config.config import Config, augment_of, shape_of
 from kitlib.entry.choices import half_size, sizes_for
 from kitlib.entry.costs import Costs
 from kitlib.entry.trials import Backbone, Machine, Problem, Result, Trial, best_first
+from kitlib.runs.probing.kernel import KERNEL, MOST_EXAMPLES
 
 MARGIN = 1.5  # A trial is begun only if it would still end in time after taking this many times as long.
 # Shares of the time left, which one trial may take.
@@ -53,7 +54,9 @@ class _Search:
         self.costs = Costs(problem, results, machine)
         finished = best_first(results)
         self.total = seconds + sum(result.seconds for result in finished)
-        self.probes = [result for result in finished if result.trial.is_probe]
+        self.frozen = [result for result in finished if result.trial.is_probe]
+        # Only the linear ones rank the backbones and sizes, and have a head to fine-tune from.
+        self.probes = [result for result in self.frozen if not result.trial.estimator]
         self.tunings = [result for result in finished if not result.trial.is_probe]
         self.backbones = self.ranked_backbones()
 
@@ -68,15 +71,17 @@ class _Search:
         yield from self.cut_short()
         if not self.tunings:
             yield from self.exploring_probes()
+            yield from self.kernel_probes()
             yield from self.first_tunings()
         else:
             # Where more hours were given, there may now be time for these.
             yield from self.within_budget(self.exploring_probes())
+            yield from self.kernel_probes()
             yield from self.ranking_trials()
             if any(map(self.beats_its_probe, self.tunings)):
                 yield from self.large_models()
             # Fine-tuning goes first only where it has beaten what probes can do.
-            if self.tunings[0].ranking_score > max(probe.ranking_score for probe in self.probes):
+            if self.tunings[0].ranking_score > max(probe.ranking_score for probe in self.frozen):
                 yield from self.more_folds(self.tunings[:1])
                 yield from self.large_models(share=1)
                 yield from self.other_seeds()
@@ -104,7 +109,7 @@ class _Search:
         """Whether this result shows that the trial would fail too."""
         config = trial.config
         is_alike = failed.config.backbone == config.backbone and failed.trial.is_probe == trial.is_probe
-        if not failed.failure or not is_alike:
+        if not failed.failure or not is_alike or failed.trial.estimator != trial.estimator:
             return False
         if failed.failure == "memory" and not trial.is_probe:
             return self.costs.activations(config) >= self.costs.activations(failed.config)
@@ -145,6 +150,13 @@ class _Search:
             if self.side(best.config) == max(self.side(probe.config) for probe in self.probes_of(backbone)):
                 larger = self.within_budget(self.larger_sizes(backbone, most=2))
                 yield from (trial for trial in larger if MARGIN * self.costs.seconds(trial) <= spare)
+
+    def kernel_probes(self) -> Iterator[Trial]:
+        """They cost no pass through a network, since they use the features of each backbone's best probe."""
+        for backbone in self.backbones[:_LEADING] if self.problem.examples <= MOST_EXAMPLES else ():
+            best = self.probes_of(backbone)[0]
+            why = f"a kernel model on the features of {best.name}"
+            yield Trial(best.config, self.problem.folds, why, estimator=KERNEL)
 
     def further_probes(self) -> Iterator[Trial]:
         yield from self.larger_sizes(self.backbones[0])

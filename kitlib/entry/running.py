@@ -72,7 +72,7 @@ def run_trial(
 
 def _probed(trial: Trial, train: Records, test: Records | None, folder: Path) -> Probe:
     try:
-        return probe(trial.config, train, test, folder)
+        return probe(trial.config, train, test, folder, trial.estimator)
     except NoClassToken:
         return probe(choices.without_token(trial.config), train, test, folder)
 

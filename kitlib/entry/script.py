@@ -105,7 +105,8 @@ class Script:
         settings = {field.name: getattr(trial.config, field.name) for field in fields(Config)}
         changed = {name: _code(value) for name, value in settings.items() if value != getattr(Config, name)}
         arguments = f'config, {", ".join(self._sets)}, out=here / f"{{NAME}}_{result.name}"'
-        call = f"kit.probe({arguments})"
+        estimator = f", estimator={trial.estimator!r}" if trial.estimator else ""
+        call = f"kit.probe({arguments}{estimator})"
         if not trial.is_probe:
             changed["weights"] = f"members[{trial.start!r}]"
             folds = "" if result.folds == all_folds else f", folds={list(result.folds)}"

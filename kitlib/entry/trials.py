@@ -66,7 +66,7 @@ class Machine(NamedTuple):
 class Trial:
     """A recipe and its folds. A probe has no `start`, and a fine-tuning starts from the probe of that name.
 
-    `share` is how much of the time left it may take before it gives up.
+    `share` is how much of the time left it may take before it gives up. `estimator` is as `probe` takes it.
     """
 
     config: Config
@@ -74,6 +74,7 @@ class Trial:
     why: str
     start: str | None = None
     share: float = 1
+    estimator: str | None = None
 
     @property
     def is_probe(self) -> bool:
@@ -83,7 +84,7 @@ class Trial:
     def recipe(self) -> str:
         """What makes two trials the same one. How a batch is split to fit a device does not."""
         settings = {name: value for name, value in vars(self.config).items() if name != "micro_batch_size"}
-        return repr((self.is_probe, settings))
+        return repr((self.is_probe, self.estimator, settings))
 
 
 class Timing(NamedTuple):

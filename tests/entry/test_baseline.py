@@ -116,6 +116,24 @@ def test_a_missing_file_or_row_of_the_sample_is_named(folder):
         command(folder)
 
 
+def test_a_kernel_trial_is_taken_up_and_made_again_by_the_script(tmp_path, monkeypatch):
+    train, test = both_sets(problem := Problem("multiclass", cases=True), tmp_path)
+    out = tmp_path / "out"
+    play(monkeypatch, {"estimator": "kernel"})
+    monkeypatch.setattr(linear, "_PENALTIES", [1e9])
+    options = {"backbone": "tiny", "metric": "accuracy"}
+    entry = kit.baseline(train, test, out, **options)
+    trials = pd.read_csv(out / "trials.csv").set_index("trial")
+    assert list(trials.index) == ["probe_16px", "kernel_16px"] and trials["weight"]["kernel_16px"] > 0
+    assert len(entry.test) == len(problem.answers)
+
+    monkeypatch.setattr(running, "probe", None)
+    assert kit.baseline(train, test, out, hours=2, **options).test.equals(entry.test)
+    assert pd.read_csv(out / "trials.csv")["trial"].tolist() == list(trials.index)
+    again = runpy.run_path(str(out / "recipe.py"))["members"]["kernel_16px"]
+    pd.testing.assert_frame_equal(again.oof, kit.load_blend(out / "kernel_16px").oof)
+
+
 def test_a_killed_call_leaves_an_entry_and_the_next_goes_on(tmp_path, monkeypatch):
     train, test = both_sets(problem := Problem("ordinal", cases=True), tmp_path)
     out, calls = tmp_path / "out", []

@@ -165,6 +165,30 @@ def test_no_plan_is_late_or_too_large_and_each_uses_its_time(name, physical):
     assert used_enough >= len(grid) // 2
 
 
+def kernel_of(result):
+    return replace(result, trial=replace(result.trial, estimator="kernel"), name=f"kernel_{result.name}")
+
+
+@pytest.mark.parametrize(("rows", "count"), [(3000, 3), (60_000, 0)])
+def test_the_leading_backbones_best_features_get_a_kernel_model_before_any_fine_tuning(rows, count):
+    results, _, _ = played(problem_of(rows, 448), WORLDS["two T4s"], 9 * 3600)
+    early = list(itertools.takewhile(lambda result: result.trial.is_probe, results))
+    kernels = [result for result in early if result.trial.estimator]
+    assert len({kernel.config.backbone for kernel in kernels}) == len(kernels) == count
+    for kernel in kernels:
+        own = [r for r in early if r.config.backbone == kernel.config.backbone and not r.trial.estimator]
+        assert kernel.config == max(own, key=lambda result: result.score).config
+    starts = {result.trial.start for result in results}
+    assert not any(result.name in starts for result in results if result.trial.estimator)
+
+
+def test_a_kernel_model_that_fails_is_tried_once_and_bars_nothing_else():
+    problem, world = problem_of(2000, 224, [SMALL]), WORLDS["2 cores"]
+    results, _, _ = played(problem, world, 3 * 3600, fails=lambda trial: trial.estimator and "other")
+    (failed,) = [place for place, result in enumerate(results) if result.trial.estimator]
+    assert {result.trial.is_probe for result in results[failed + 1 :]} == {True, False}
+
+
 def test_nine_hours_buy_large_backbones_and_pictures_on_all_folds_and_unlike_models():
     results, left, _ = played(problem_of(30_000, 448), WORLDS["two T4s"], 9 * 3600)
     tunings = [result for result in latest(results) if not result.trial.is_probe]
@@ -205,6 +229,7 @@ def test_fine_tuning_goes_on_only_where_it_beats_the_probes(tuned, then):
     for size, score in ((112, 0.8), (168, 0.8)):
         probe = Trial(problem.firsts[0].replace(size=size), problem.folds, "")
         results.append(Result(probe, f"probe_{size}", probe.folds, 1500, score, 0.01, score, timing=timing))
+    results.append(kernel_of(results[0]))
     for score in tuned:
         trial = propose(problem, results, machine, 900)
         results.append(Result(trial, str(score), trial.folds, 2000, score, 0.01, score, timing=timing))
@@ -231,6 +256,7 @@ def test_the_last_minutes_go_to_the_best_backbone_before_a_weaker_one():
         timing = Timing(0, 0, 0.07 * Costs(problem, [], machine).work(config), 0)
         probe = Trial(config, problem.folds, "")
         results.append(Result(probe, str(config), probe.folds, 400, score, 0.01, score, timing=timing))
+    results += map(kernel_of, results[1:])
     last = propose(problem, results, machine, 680).config
     assert (last.backbone, last.size) == (SMALL, 168)
 

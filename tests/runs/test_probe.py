@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy.stats import norm
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 
@@ -62,6 +63,12 @@ def test_the_joined_pools_are_the_class_token_and_means_of_the_patches(train, te
     np.testing.assert_allclose(kit.embed(config, test).iloc[:, 1:], expected, atol=1e-4)
     config = config.replace(pool="token_and_layers")
     expected = np.hstack([expected, *(one[:, 1:].mean(axis=1) for one in after[:3])])
+    np.testing.assert_allclose(kit.embed(config, test).iloc[:, 1:], expected, atol=1e-4)
+    config = config.replace(pool="token_and_centre")
+    side = SIZE // 8
+    along = norm.pdf((np.arange(side) + 0.5) / side, 0.5, 0.15)
+    shares = np.outer(along, along).ravel() / along.sum() ** 2
+    expected = np.hstack([expected, *(shares @ one[:, 1:] for one in (tokens, *after[:3]))])
     np.testing.assert_allclose(kit.embed(config, test).iloc[:, 1:], expected, atol=1e-4)
     probe = kit.probe(config, train, out=tmp_path / "probe")
     run = fit(config.replace(weights=probe, epochs=1, learning_rate=1e-12), train)

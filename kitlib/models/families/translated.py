@@ -13,7 +13,7 @@ from kitlib._arguments import local_path
 from kitlib._errors import KitError
 from kitlib._files import atomic
 from kitlib._optional import require
-from kitlib.config.catalog import HUB, TIMM, TOKEN_POOLS, as_shape, no_class_token
+from kitlib.config.catalog import CENTRE_POOL, HUB, TIMM, TOKEN_POOLS, as_shape, no_class_token
 from kitlib.config.config import Config, Size, shape_of
 from kitlib.hardware.hosts import say
 from kitlib.models.families.base import Backbone, Blocks
@@ -25,6 +25,7 @@ from kitlib.models.translation.graph import Graph, Results, Weight
 from kitlib.models.weights.finding import HUB_FILE, from_disk, from_hub
 
 NO_MAP = "This backbone shows no feature map. Let its function return one that is not pooled."
+_CENTRE_SPREAD = 0.15  # The standard deviation of the weights around the centre, as a share of the side.
 
 
 @keras.saving.register_keras_serializable(package="kitlib")
@@ -32,11 +33,18 @@ class Translated(keras.layers.Layer):
     """Turns scaled images into the graph's own pooled features or, without `pooled`, into its last map.
 
     With `token`, it gives the class token and the mean of the patches, followed by that mean at each of
-    `depths`. A depth is a share of the blocks, from 0 to 1.
+    `depths`. A depth is a share of the blocks, from 0 to 1. With `centre`, the same means follow once more,
+    weighted to the middle of the picture, where its subject usually is.
     """
 
     def __init__(
-        self, graph: str, pooled: bool, token: bool = False, depths: Sequence[float] = (), **kwargs: Any
+        self,
+        graph: str,
+        pooled: bool,
+        token: bool = False,
+        depths: Sequence[float] = (),
+        centre: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.graph = Graph.from_json(graph)
@@ -44,6 +52,7 @@ class Translated(keras.layers.Layer):
         self.seeds = keras.random.SeedGenerator()
         self.token = token
         self.depths = list(depths)
+        self.centre = centre
         if token and not (self.graph.layout == "tokens" and self.graph.evaluation.map):
             raise no_class_token()
         self.frozen: frozenset[str] = frozenset()
@@ -82,8 +91,9 @@ class Translated(keras.layers.Layer):
         if results.token is None or (self.depths and not results.earlier):
             raise no_class_token()
         earlier_maps = [results.earlier[int(depth * len(results.earlier))] for depth in self.depths]
-        means = [feature_map.mean(axis=(1, 2)) for feature_map in (results.map, *earlier_maps)]
-        return jax.numpy.hstack([results.token, *means])
+        maps = [results.map, *earlier_maps]
+        means = [feature_map.mean(axis=(1, 2)) for feature_map in maps]
+        return jax.numpy.hstack([results.token, *means, *map(_central_mean, maps if self.centre else ())])
 
     def around_the_evidence(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The map that Grad-CAM reads, and this layer's output as a function of it."""
@@ -99,7 +109,8 @@ class Translated(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         if self.token and self.graph.map_shape:
-            return input_shape[0], (2 + len(self.depths)) * self.graph.map_shape[-1]
+            means = (1 + len(self.depths)) * (2 if self.centre else 1)
+            return input_shape[0], (1 + means) * self.graph.map_shape[-1]
         if self.pooled:
             return input_shape[0], self.graph.channels
         return (input_shape[0], *(self.graph.map_shape or ()))
@@ -111,7 +122,15 @@ class Translated(keras.layers.Layer):
             "pooled": self.pooled,
             "token": self.token,
             "depths": self.depths,
+            "centre": self.centre,
         }
+
+
+def _central_mean(feature_map: Tensor) -> Tensor:
+    rows, columns = ((np.arange(side) + 0.5) / side - 0.5 for side in feature_map.shape[1:3])
+    weights = np.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _CENTRE_SPREAD**2))
+    shares = np.float32(weights / weights.sum())[..., None]
+    return (feature_map * shares).sum(axis=(1, 2)).astype(feature_map.dtype)
 
 
 class WithItsMap(keras.layers.Layer):
@@ -148,7 +167,12 @@ class TranslatedBackbone(Backbone):
         pool = self._config.pool
         depths = TOKEN_POOLS.get(str(pool), ())
         layer = Translated(
-            str(self.architecture), pool is None, pool in TOKEN_POOLS, depths, name="translated"
+            str(self.architecture),
+            pool is None,
+            pool in TOKEN_POOLS,
+            depths,
+            pool == CENTRE_POOL,
+            name="translated",
         )
         return keras.Model(images, layer(InputScaling(name="scaling")(images)), name="backbone")
 

@@ -63,9 +63,12 @@ def fit_linear(
 
 
 def _principal_axes(x: np.ndarray) -> np.ndarray:
+    from scipy.linalg import eigh
+
     wide = x.shape[1] > len(x)
-    x = x.astype(np.float64)
-    squares, axes = np.linalg.eigh(x @ x.T if wide else x.T @ x)
+    if wide:  # These axes are divided by small numbers below. The others need only be at right angles.
+        x = x.astype(np.float64)
+    squares, axes = eigh(x @ x.T if wide else x.T @ x, overwrite_a=True, driver="evd")
     kept = squares > 1e-9 * squares.max()
     axes = x.T @ axes[:, kept] / np.sqrt(squares[kept]) if wide else axes[:, kept]
     return axes.astype(np.float32)
@@ -78,22 +81,18 @@ def _best_penalty(
 
     Penalties are tried from the strongest down, until that loss rises.
     """
-    numbers = pd.factorize(groups, sort=True)[0]
-    parts = np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % _PARTS
-    held_out_parts = np.unique(parts)
-    if len(x) * max(y.shape[1] // _OUTPUTS_A_ROW, 1) > _ROWS_FOR_ONE_PART:
-        held_out_parts = held_out_parts[:1]
-    masks = [parts == part for part in held_out_parts]
-    solved = [np.zeros((x.shape[1], y.shape[1]))] * len(masks)
-    best = (_PENALTIES[0], solved[0])
-    if not numbers.any():  # With a single group, no rows can be held out.
+    masks = held_out_parts(groups, y.shape[1])
+    start = np.zeros((x.shape[1], y.shape[1]))
+    solved = [start] * len(masks)
+    best = (_PENALTIES[0], start)
+    if not masks:
         return best
     least = np.inf
     for penalty in _PENALTIES:
         loss = 0.0
         for place, out in enumerate(masks):
             solved[place] = _solve(task, x[~out], y[~out], weights[~out], penalty, solved[place])
-            loss += _loss(task, x[out] @ solved[place].astype(np.float32), y[out], weights[out])
+            loss += weighted_loss(task, x[out] @ solved[place].astype(np.float32), y[out], weights[out])
         if loss < least:
             least = loss
             best = (penalty, solved[0])
@@ -102,7 +101,16 @@ def _best_penalty(
     return best
 
 
-def _loss(task: Task, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+def held_out_parts(groups: np.ndarray, outputs: int) -> list[np.ndarray]:
+    """Masks of whole groups, on which to choose a penalty. With a single group, no rows can be held out."""
+    numbers = pd.factorize(groups, sort=True)[0]
+    parts = np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % _PARTS
+    masks = [parts == part for part in np.unique(parts)] if numbers.any() else []
+    is_large = len(groups) * max(outputs // _OUTPUTS_A_ROW, 1) > _ROWS_FOR_ONE_PART
+    return masks[:1] if is_large else masks
+
+
+def weighted_loss(task: Task, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
     losses = task.losses(task.loss_names[0], y, logits.astype(np.float64), 0)
     return float((weights * losses).sum()) / (2 if task.scaled else 1)
 
@@ -121,7 +129,7 @@ def _solve(
         coefficients = flat.reshape(start.shape) * scale
         logits = x @ coefficients.astype(np.float32)
         errors = (weights * (task.activate(logits) - y)).astype(np.float32)
-        loss = _loss(task, logits, y, weights) + (penalties * coefficients**2).sum() / 2
+        loss = weighted_loss(task, logits, y, weights) + (penalties * coefficients**2).sum() / 2
         gradient = (errors.T @ x).T + penalties * coefficients
         return loss, (gradient * scale).ravel()
 

@@ -1,4 +1,4 @@
-"""`probe`: a linear model, or the user's estimator, on a frozen backbone's features, fold by fold."""
+"""`probe`: a linear or kernel model, or the user's estimator, on a frozen backbone's features."""
 
 import hashlib
 import math
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +37,6 @@ from kitlib.members.opening import Opener, Saved
 from kitlib.members.saving import Shelf
 from kitlib.members.second_stage import (
     Estimator,
-    Learner,
     Model,
     check_same,
     fit_folds,
@@ -45,6 +44,7 @@ from kitlib.members.second_stage import (
     learner_of,
 )
 from kitlib.runs.probing.frozen import embedder_of, features_of, kept_features
+from kitlib.runs.probing.kernel import KERNEL, KernelModel, Shape, check_examples
 from kitlib.runs.probing.linear import LinearModel
 from kitlib.runs.probing.matrix import ProbeMatrix
 from kitlib.scoring.ensemble import pool_rows
@@ -78,7 +78,8 @@ def probe(
         test: Records to predict.
         out: The probe's folder, which `load_blend` opens. A later probe there replaces this one, and uses
             the features that were kept there or by the probes beside it.
-        estimator: A scikit-learn estimator, in place of the linear model.
+        estimator: In place of the linear model: a scikit-learn estimator, or "kernel" for kernel ridge
+            regression, which takes at most 15,000 examples.
         hours: Give up with a KitError as soon as it is clear that the probe will take longer than this.
 
     Returns:
@@ -91,7 +92,7 @@ def probe(
     deadline = began + 3600 * (math.inf if hours is None else real_number("hours", hours, "(0, inf)"))
     folder = local_path("out", out)
     examples = _checked(config, train, test, folder)
-    learner = LinearModel.fit if estimator is None else learner_of(estimator, examples.task)
+    fit = _fitting(estimator, examples)
     sets = [train] if test is None else [train, test]
     with ending_by(deadline), ExitStack() as held:
         embedder = embedder_of(config)
@@ -103,7 +104,7 @@ def probe(
         made = Probe(
             folder.absolute(), folder.absolute().name, matrix, stored_images(train).preprocessing, frozen
         )
-        made._fit(learner, stored_images(train).checksums)
+        made._fit(fit(matrix), stored_images(train).checksums)
         if test is not None:
             made._keep_test(test, features[1])
         made.seconds = {
@@ -128,6 +129,14 @@ def _checked(config: Config, train: Records, test: Records | None, folder: Path)
     class_weights_of(examples.task, config.class_weights)
     examples.check_test(config, test)
     return examples
+
+
+def _fitting(estimator: Estimator, examples: Examples) -> Callable[[ProbeMatrix], dict[int, Model]]:
+    if not isinstance(estimator, str) or estimator != KERNEL:
+        learner = LinearModel.fit if estimator is None else learner_of(estimator, examples.task)
+        return partial(fit_folds, learner=learner)
+    check_examples(len(examples.index.sizes))
+    return lambda matrix: {fold: KernelModel.fit(partial(matrix.lesson, fold)) for fold in matrix.encoders}
 
 
 class Probe(FoldModels):
@@ -193,8 +202,8 @@ class Probe(FoldModels):
     def _stored_held_out(self) -> np.ndarray:
         return self._arrays["held_out"]
 
-    def _fit(self, learner: Learner, images: np.ndarray) -> None:
-        self._models = fit_folds(self._matrix, learner)
+    def _fit(self, models: dict[int, Model], images: np.ndarray) -> None:
+        self._models = models
         self._arrays["held_out"] = self._learnt_task.scored(held_out_predictions(self._matrix, self._models))
         self._arrays["images"] = images
         for fold, model in self._models.items():
@@ -202,8 +211,12 @@ class Probe(FoldModels):
                 head = self._matrix.columns(fold).on_raw_features(model.coefficients, model.centre)
                 self._arrays[f"kernel_{fold}"], self._arrays[f"offsets_{fold}"] = head
                 self._arrays[f"coefficients_{fold}"] = model.coefficients
-            else:  # The user's estimator is fitted again on loading.
-                self._arrays["features"] = self._matrix.features
+                continue
+            # A kernel model compares with them, and the user's estimator is fitted again on loading.
+            self._arrays["features"] = self._matrix.features
+            if isinstance(model, KernelModel):
+                self._arrays[f"coefficients_{fold}"] = model.coefficients
+                self._arrays[f"shape_{fold}"] = np.array(model.shape)
         self._matrix = replace(self._matrix, features=np.empty(0))
         self._saved_scores = self._all_scores
 
@@ -279,6 +292,11 @@ class Probe(FoldModels):
         return [title, self.scores.rename(columns={"score": self._metric.name}), interval_note(self.table)]
 
 
+def estimator_of(made: Probe) -> str | None:
+    """As `probe` takes it, for the kit's own models."""
+    return KERNEL if f"shape_{made._finished[0]}" in made._arrays else None
+
+
 def weights_in(made: Probe) -> float:
     """The number of its backbone's weights."""
     return (made.path / made._frozen).stat().st_size / np.float32().nbytes
@@ -318,6 +336,10 @@ def open_probe(saved: Saved, opener: Opener) -> Probe:
     task = blueprint.task
     if "features" not in arrays:
         opened._models = {fold: LinearModel(task, arrays[f"coefficients_{fold}"]) for fold in encoders}
+    elif estimator_of(opened) == KERNEL:
+        for fold in encoders:
+            fitted = arrays[f"coefficients_{fold}"], Shape(*arrays[f"shape_{fold}"].tolist())
+            opened._models[fold] = KernelModel(task, partial(matrix.lesson, fold), *fitted)
     elif opener.own is not None:
         opened._models = fit_folds(matrix, learner_of(opener.own_part("estimator", saved), task))
         check_same(task.scored(held_out_predictions(matrix, opened._models)), arrays["held_out"], Probe.kind)
