@@ -129,7 +129,7 @@ class Translated(keras.layers.Layer):
 def _central_mean(feature_map: Tensor) -> Tensor:
     rows, columns = ((np.arange(side) + 0.5) / side - 0.5 for side in feature_map.shape[1:3])
     weights = np.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _CENTRE_SPREAD**2))
-    shares = np.float32(weights / weights.sum())[..., None]
+    shares = (weights / weights.sum()).astype(np.float32)[..., None]
     return (feature_map * shares).sum(axis=(1, 2)).astype(feature_map.dtype)
 
 
