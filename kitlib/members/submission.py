@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -302,16 +302,13 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
                 f"{asked} needs predictions for several classes, and a sample with one value column."
             )
         return 0, ""
-    cells = examples.unique()[:100]
-    cells = cells[class_positions(cells, task.classes) < 0]
-    marks = [mark for mark in ",;| " if any(mark in cell for cell in cells)]
-    between = output.separator or next(iter(marks), " ")
-    lists = [[word for word in cell.split(between) if word.strip()] for cell in cells]
+    lists, between = listed_words(examples, task.classes, output.separator)
     shown = max(map(len, lists), default=1) if task.exclusive else 1
+    example = between.join(max(lists, key=len, default=[]))
     decimals = {word for words in lists for word in words[1:] if re.fullmatch(r"\d*\.\d+", word)}
     if shown > 1 and not top and decimals.difference(task.classes):
         raise KitError(
-            f"The sample's cells, such as {cells[0]!r}, seem to hold confidences. Write those cells yourself"
+            f"The sample's cells, such as {example!r}, seem to hold confidences. Write those cells yourself"
             + in_python(" and pass them under the sample's names, or pass top= for ranked classes.", ".")
         )
     of_metric = guesses_of(output.metric.name) or 0
@@ -320,9 +317,7 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
             f"Pass top=1 for one class, or top={shown} for ranked ones.",
             f"Put one class in those cells or, for ranked ones, pass {setting('metric', f'map@{shown}')}.",
         )
-        raise KitError(
-            f"The sample's cells, such as {cells[0]!r}, hold several words, but no class. {remedy}"
-        )
+        raise KitError(f"The sample's cells, such as {example!r}, hold several words, but no class. {remedy}")
     if top:
         count = top
     elif shown > 1:
@@ -337,6 +332,17 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
             + in_python(", pass another separator=, or pass top=1.", ".")
         )
     return count, between
+
+
+def listed_words(
+    examples: Iterable[str], classes: Sequence[str], separator: str | None = None
+) -> tuple[list[list[str]], str]:
+    """The words in those of a sample's cells that are not one class, and what sets them apart."""
+    cells = np.array(list(dict.fromkeys(examples))[:100], dtype=object)
+    cells = cells[class_positions(cells, classes) < 0]
+    marks = [mark for mark in ",;| " if any(mark in cell for cell in cells)]
+    between = separator or next(iter(marks), " ")
+    return [[word for word in cell.split(between) if word.strip()] for cell in cells], between
 
 
 def are_guesses(words: list[str], classes: Sequence[str]) -> bool:

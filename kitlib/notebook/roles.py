@@ -23,7 +23,7 @@ from kitlib.data.tables.labels import class_positions, meaning_of
 from kitlib.data.tables.reading import Roles
 from kitlib.data.tables.table import FOLD, Table, column_key, task_of
 from kitlib.data.tables.unpacking import COCO_LABEL
-from kitlib.members.submission import are_guesses
+from kitlib.members.submission import are_guesses, listed_words
 from kitlib.notebook.settings import COLUMNS, Layout, values_of
 from kitlib.tasks.formulas import Formula
 from kitlib.tasks.metrics import as_metric, formula_of
@@ -377,7 +377,7 @@ def _positive(pair: list[str], layout: Layout, sample: Sample | None) -> str | N
 
 def _ranked_guesses(sample: Sample | None, classes: Sequence[str]) -> int:
     """How many classes the sample lists in a cell."""
-    lists = [cell.split() for cell in (sample.cells if sample else []) if not _are_among([cell], classes)]
+    lists, _ = listed_words(sample.cells if sample else [], classes)
     return max((len(words) for words in lists if are_guesses(words, classes)), default=1)
 
 

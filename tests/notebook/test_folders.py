@@ -178,6 +178,7 @@ def test_two_readings_are_refused_with_a_command_line_for_each(labels, filler, r
         ([1, 2, 3] * 20, 2.5, "regression", ("y",), "rmse"),
         (["a", "b", "a b"] * 20, "a", "multilabel", ("a", "b"), "f1"),
         (["a", "b", "c"] * 20, "c a", "multiclass", ("a", "b", "c"), "map@2"),
+        (["a", "b", "c"] * 20, "c|a|b", "multiclass", ("a", "b", "c"), "map@3"),
         (["a", "b", "c"] * 20, "no label", "multiclass", ("a", "b", "c"), "accuracy"),
         (["x", "y", "z"] * 20, 0.5, "binary", ("other", "y"), "auc"),
     ],
