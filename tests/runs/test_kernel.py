@@ -83,9 +83,19 @@ def test_features_that_say_nothing_give_the_labels_share(groups):
     np.testing.assert_allclose(pred, 0.25, atol=0.05)
 
 
-def test_the_fit_watches_the_clock():
-    with ending_by(0), pytest.raises(TooLittleTime, match="the kernel fit"):
-        fitted(BINARY, np.eye(4), np.eye(4)[:, :1])
+def test_fitting_and_predicting_watch_the_clock():
+    x = np.eye(4, dtype=np.float32)
+    model = fitted(BINARY, x, x[:, :1])
+    for work in (lambda: fitted(BINARY, x, x[:, :1]), lambda: model.predict(x)):
+        with ending_by(0), pytest.raises(TooLittleTime, match="the kernel model"):
+            work()
+
+
+def test_editing_the_table_afterwards_changes_no_prediction(noisy, test, tmp_path):
+    train = relabelled(noisy)
+    probe = kit.probe(TINY.replace(metadata=["serial"]), train, test, tmp_path, "kernel")
+    train.table.frame["serial"] = 0
+    pd.testing.assert_frame_equal(probe.predict(test), probe.test, check_dtype=False)
 
 
 def test_a_kernel_probe_is_held_out_and_opens_anywhere_without_a_new_fit(noisy, test, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from kitlib.tasks.kinds import Task
 KERNEL = "kernel"
 MOST_EXAMPLES = 15_000  # The likeness of each pair is in memory, twice.
 _PENALTIES = 10 ** np.arange(1.5, -2.1, -0.5)  # Beside an example's likeness to itself, which is 1.
-_SLOPES = (0.25, 16)
+_SLOPES = (0.25, 8)  # A steeper one would round confident predictions to 1, and so tie them.
 _LEAST_NOISE = 1e-3
 _ROWS_AT_ONCE = 4096
 
@@ -37,7 +37,6 @@ class KernelModel:
 
     @classmethod
     def fit(cls, lesson: Callable[[], Lesson]) -> Self:
-        keep_time("the kernel fit")
         given = lesson()
         examples = given.x - given.x.mean(axis=0)
         width = 2 * float((examples**2).sum(axis=1).mean()) or 1.0
@@ -68,6 +67,7 @@ def check_examples(count: int) -> None:
 
 def _likeness(x: np.ndarray, examples: np.ndarray, width: float) -> np.ndarray:
     """The Gaussian kernel, as [row, example]. Both are centred, or rounding would spoil their distances."""
+    keep_time("the kernel model")
     found = x @ examples.T
     found *= 2
     found -= np.einsum("ij,ij->i", x, x)[:, None]
@@ -77,14 +77,14 @@ def _likeness(x: np.ndarray, examples: np.ndarray, width: float) -> np.ndarray:
 
 
 def _estimates(likeness: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
-    return likeness @ coefficients[:-1].astype(np.float32) + coefficients[-1]
+    return (likeness @ coefficients[:-1]).astype(np.float64) + coefficients[-1]
 
 
 def _solve(likeness: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
     """It overwrites `likeness`. The weights multiply both sides, so that a row may have none."""
     from scipy.linalg import cho_factor, cho_solve
 
-    keep_time("the kernel fit")
+    keep_time("the kernel model")
     mean = weights @ y / (weights.sum() or 1)
     roots = np.sqrt(weights, dtype=np.float32)[:, None]
     likeness *= roots
@@ -92,7 +92,7 @@ def _solve(likeness: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: fl
     likeness[np.diag_indices(len(y))] += penalty
     factor = cho_factor(likeness.T, overwrite_a=True, check_finite=False)
     solved = cho_solve(factor, (roots * (y - mean)).astype(np.float32), check_finite=False)
-    return np.vstack([roots * solved, mean])
+    return np.vstack([roots * solved, mean], dtype=np.float32)
 
 
 def _best_penalty(
@@ -135,10 +135,10 @@ def _link(task: Task, estimates: np.ndarray, y: np.ndarray, weights: np.ndarray)
     logits = _logits(task, estimates, noise)
 
     def loss(slope: float) -> float:
-        keep_time("the kernel fit")
+        keep_time("the kernel model")
         return weighted_loss(task, slope * logits, y, weights)
 
-    return noise, float(minimize_scalar(loss, bounds=_SLOPES, options={"xatol": 0.02}).x)
+    return noise, float(minimize_scalar(loss, bounds=_SLOPES, method="bounded", options={"xatol": 0.02}).x)
 
 
 def _logits(task: Task, estimates: np.ndarray, noise: float) -> np.ndarray:

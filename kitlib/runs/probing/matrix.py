@@ -1,6 +1,6 @@
 """A probe's matrix: the backbone's features and the table's columns, with a row for each example."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -88,7 +88,9 @@ class ProbeMatrix:
             target = Target(blueprint.heads[0], labels, examples.weights_for(fold), rows, rows, by_class)
             arrays[f"rows_{fold}"] = rows
             arrays[f"weights_{fold}"] = target.weights[rows].astype(np.float64)
-        return cls(blueprint, examples.table, features, encoders, arrays)
+        # A kernel model reads it at each prediction, when the user may have edited theirs.
+        table = replace(examples.table, frame=examples.table.frame.copy())
+        return cls(blueprint, table, features, encoders, arrays)
 
     @cached_property
     def folds(self) -> np.ndarray:
