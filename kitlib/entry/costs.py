@@ -127,8 +127,9 @@ class Costs:
         def distance(result: Result) -> tuple[bool, bool, float]:
             apart = abs(math.log(self.work(result.config) / self.work(trial.config)))
             is_other = result.config.backbone != trial.config.backbone
-            kinds = {(one.is_probe, one.estimator) for one in (result.trial, trial)}
-            return is_other, len(kinds) > 1, apart
+            is_other_kind = result.trial.is_probe != trial.is_probe
+            is_other_kind |= result.trial.estimator != trial.estimator
+            return is_other, is_other_kind, apart
 
         timed = [result for result in reversed(self.results) if result.timing]
         timed = [result for result in timed if result.trial.estimator in (None, trial.estimator)]
