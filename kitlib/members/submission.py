@@ -303,8 +303,9 @@ def _guesses(output: Output, examples: pd.Series, top: int | None, one_cell: boo
             )
         return 0, ""
     lists, between = listed_words(examples, task.classes, output.separator)
-    shown = max(map(len, lists), default=1) if task.exclusive else 1
-    example = between.join(max(lists, key=len, default=[]))
+    longest = max(lists, key=len, default=[])
+    shown = len(longest) if task.exclusive else 1
+    example = between.join(longest)
     decimals = {word for words in lists for word in words[1:] if re.fullmatch(r"\d*\.\d+", word)}
     if shown > 1 and not top and decimals.difference(task.classes):
         raise KitError(
